@@ -1,0 +1,24 @@
+"""fastlife: a fast engine for lifelong generative learning.
+
+PyTorch is imported on first use, so that commands which do not need it start at once.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fastlife.errors import DivergedError, InputError
+
+if TYPE_CHECKING:
+    from fastlife import ops
+    from fastlife.methods import create, load
+
+__version__ = "0.1.0"
+__all__ = ["DivergedError", "InputError", "create", "load", "ops"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("create", "load"):
+        return getattr(importlib.import_module("fastlife.methods"), name)
+    if name in ("ops", "data", "evaluation"):
+        return importlib.import_module(f"fastlife.{name}")
+    raise AttributeError(f"module 'fastlife' has no attribute {name!r}")

@@ -1,0 +1,6 @@
+"""Sources of images, and scenarios built from them."""
+
+from fastlife.data.images import Images
+from fastlife.data.sources import Reader
+
+__all__ = ["Images", "Reader"]

@@ -1,0 +1,71 @@
+"""A set of images at the run's size, with their labels and names."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fastlife.errors import InputError
+from fastlife_export.preprocess import Array, to_uint8
+
+Label = int | str
+MEMORY_BYTES = 2**30  # larger sets go to a nameless temporary file, which vanishes with the process
+MAX_BYTES = 2**38
+
+
+@dataclass(frozen=True)
+class Images:
+    pixels: Array  # [n, size, size, channels]
+    labels: Sequence[Label | None] | None = None  # None within marks an unlabelled image
+    names: Sequence[str] | None = None
+    targets: Array | None = None  # the paired images of a translation task
+    name: str = "images"
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, rows: slice | Array) -> "Images":
+        def take(values: Any) -> Any:
+            if values is None or isinstance(rows, slice) or isinstance(values, np.ndarray):
+                return None if values is None else values[rows]
+            return [values[i] for i in rows]
+
+        return Images(self.pixels[rows], take(self.labels), take(self.names), take(self.targets), self.name)
+
+    def sample(self, count: int, seed: int = 0) -> "Images":
+        """At most `count` images in random order."""
+        return self[np.random.default_rng(seed).permutation(len(self))[:count]]
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr(self.labels).encode())
+        for array in (self.pixels, self.targets):
+            if array is not None:
+                digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+
+def join(parts: Iterable[Images], name: str | None = None) -> Images:
+    """All parts as one set of uint8 images. There must be at least one."""
+    held: list[Array] = []
+    labels: list[Label | None] = []
+    names: list[str] = []
+    labelled, total = False, 0
+    with tempfile.TemporaryFile() as spool:
+        for part in parts:
+            held.append(to_uint8(part.pixels))
+            labelled |= part.labels is not None
+            labels += [None] * len(part) if part.labels is None else part.labels
+            names += part.names or []
+            total += held[-1].nbytes
+            if total > MAX_BYTES:
+                raise InputError(f"a task is limited to {MAX_BYTES >> 30} GiB of pixels; use method cgkd for a stream")
+            while total > MEMORY_BYTES and held:
+                spool.write(np.ascontiguousarray(held.pop(0)).data)
+        spool.flush()
+        shape = (len(labels), *part.pixels.shape[1:])
+        pixels = np.concatenate(held) if held else np.memmap(spool, np.uint8, "r+", shape=shape)
+    complete = len(names) == len(labels)
+    return replace(Images(pixels, labels if labelled else None, names if complete else None), name=name or part.name)

@@ -1,0 +1,83 @@
+"""CGKD (thesis algorithms 7 to 9): D-TS on a stream, with the boundaries found by the short-term memory."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from fastlife.data.images import Images, Label
+from fastlife.data.sources import Source, is_stream
+from fastlife.errors import InputError
+from fastlife.methods.dts import Dts
+from fastlife.methods.learner import Record, Session
+from fastlife.parts import features
+from fastlife.parts.memory import WINDOW, Chunk, Memory
+from fastlife.training.loop import Callback
+
+
+class Cgkd(Dts):
+    def learn(
+        self, images: Source, labels: Any = None, steps: int | None = None, *, targets: Source = None,
+        name: str | None = None, withhold: Sequence[Label] = (), callbacks: Iterable[Callback] = (),
+    ) -> Record:  # fmt: skip
+        """Continues the stream. An iterable is read as it is learnt, in constant memory, and may be endless.
+
+        `steps` are spread over the images; for an iterable, they are the updates for each half of the memory.
+        If learning fails or is interrupted, the chunks that were finished are kept.
+        """
+        if not is_stream(images) or targets is not None:
+            return super().learn(images, labels, steps, targets=targets, name=name, withhold=withhold, callbacks=callbacks)
+        session = Session(steps, withhold, list(callbacks))
+        return self.stream(self.reader.batches(images, labels), name or "stream", None, session)
+
+    def run(self, images: Images, session: Session) -> Record:
+        self.require_suitable(images)
+        batches = (images[start : start + WINDOW] for start in range(session.journal.position, len(images), WINDOW))
+        return self.stream(batches, images.name, len(images), session)
+
+    def stream(self, batches: Iterable[Images], name: str, length: int | None, session: Session) -> Record:
+        c, position = self.config, session.journal.position
+
+        def describe(images: Images) -> torch.Tensor:
+            return features.extract(self.extractor(c.features), features.to_tensor(images.pixels, self.device))
+
+        waiting = time.perf_counter()
+        for chunk in Memory(batches, c.memory, describe, c.threshold if c.rule == "frechet" else None):
+            cutting = time.perf_counter() - waiting
+            with self.undoing():
+                record = self.learn_chunk(chunk, name, position, length, session)
+                record["seconds"]["check"] += cutting
+            position += len(chunk.images)
+            session.journal.commit(position)
+            session.emit("chunk", name=name, position=position, length=length, expert=record["expert"])
+            waiting = time.perf_counter()
+        if not self.tasks:
+            raise InputError(f"{name} holds no images")
+        with self.undoing():
+            self.conclude(self.tasks[-1], session)
+        session.emit("task", **self.tasks[-1])
+        return self.tasks[-1]
+
+    def learn_chunk(self, chunk: Chunk, name: str, position: int, length: int | None, session: Session) -> Record:
+        c, count = self.config, len(chunk.images)
+        record, number = self.admit(dataclasses.replace(chunk.images, name=name), session)
+        if position and record["decision"] == "reuse" and record["expert"] == self.tasks[-1]["expert"]:
+            self.tasks[-1]["images"] += count  # a steady stream is one record, however long
+            self.tasks[-1]["seconds"]["check"] += record["seconds"]["check"]
+        else:
+            self.tasks.append(record | {"start": position})
+        record, domain = self.tasks[-1], self.teacher.domains[number]
+        record["end_noticed"] = position + chunk.read
+
+        if session.steps:
+            steps = math.ceil(session.steps * count / (length or c.memory // 2))
+        else:  # before the stream leaves a domain, its expert gets the updates that it would have had as a task
+            owed = c.steps_for(domain.images + count) - domain.steps if chunk.last and c.schedule else 0
+            steps = max(owed, math.ceil(c.updates_per_batch * count / c.batch))
+        domain.steps += steps
+        steady = min(1.0, count / min(c.memory // 2, domain.images + count))  # a small chunk is topped up by replay
+        self.teach(self.lesson(chunk.images, number, session, steady), steps, "decay" if chunk.last else "steady", record, session)
+        return record

@@ -1,0 +1,47 @@
+"""CYCLE-CVAE (Huang, Tang, Zhou and Yang): a conditional VAE that grows a decoder column for each class."""
+
+from collections.abc import Iterator
+
+from fastlife.data.images import Images
+from fastlife.errors import InputError
+from fastlife.methods.lesson import Lesson
+from fastlife.methods.snapshot import SelfReplaying
+from fastlife.parts.batches import Batch
+from fastlife.parts.experts import BETAS
+from fastlife.parts.student import Fit
+from fastlife.parts.vae import reconstruction_error
+from fastlife.training.graphs import Losses
+from fastlife.training.loop import Job
+
+
+class CycleCvae(SelfReplaying):
+    def require_suitable(self, images: Images) -> None:
+        super().require_suitable(images)
+        if images.labels is None or None in images.labels:
+            raise InputError(f"cycle-cvae needs a label for every image, and {images.name} lacks some; learn with labels")
+
+    def jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
+        c, student, table, real = self.config, self.student, lesson.table, lesson.real
+        memory = self.replay(lesson.old)
+        adam = lesson.optimise("student", [student.encoder, student.decoder, student.expert_head], c.learning_rate, BETAS)
+
+        def elbo(batch: Batch) -> Fit:
+            return student.fit(batch.images, table.expert[batch.modes], table.label[batch.modes], self.backend, lesson.progress)
+
+        def step() -> Losses:
+            assert real is not None
+            batch = real(c.batch)
+            new = elbo(batch)  # eq. 8
+            loss = new.loss.mean() + c.cycle_weight * elbo(Batch(new.output.detach(), batch.modes)).loss.mean()  # eq. 10
+            if memory:
+                modes = memory.modes(c.student_batch)
+                latent = memory.inputs(c.student_batch, modes)
+                recalled = memory.bank.unchecked(latent, memory.positions[modes])
+                loss = loss + c.memory_weight * elbo(Batch(recalled, modes)).loss.mean()  # eq. 9
+                if c.distil:  # the same latent keeps its picture, so memories do not blur from task to task
+                    loss = loss + 16 * c.distil * reconstruction_error(student.decode(latent, self.backend), recalled).mean()
+            adam.minimise(loss)  # eq. 11
+            return {"student": loss, "mse": new.error.mean()}
+
+        yield "student", lesson.job(step)
+        yield from self.classifier_jobs(lesson)

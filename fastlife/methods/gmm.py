@@ -1,0 +1,58 @@
+"""GMM, the growing mixture of VAEs (thesis algorithms 2 to 4).
+
+Its presets give D-TS's recipe VAE experts, their solvers and, as published, a shared trunk and the ELBO rule.
+`parts.mixture` chooses among the components at test time. What is left for this file is translation.
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from fastlife.data.images import Images
+from fastlife.methods.dts import Dts
+from fastlife.methods.lesson import Lesson
+from fastlife.parts import rules
+from fastlife.parts.batches import Real
+from fastlife.parts.classifying import jitter
+from fastlife.parts.experts import BETAS
+from fastlife.parts.translator import Translator
+from fastlife.training import draws
+from fastlife.training.graphs import Losses
+from fastlife.training.loop import Job
+
+
+class Gmm(Dts):
+    def require_suitable(self, images: Images) -> None:
+        """Paired images are welcome."""
+
+    def decide(self, images: Images, check: rules.Check) -> tuple[rules.Decision, int | None]:
+        decision, domain = rules.decide(check)
+        if images.targets is None:
+            return decision, domain
+        decision["decision"], decision["expert"] = "expand", None  # pairs cannot be replayed (section 4.2.4)
+        return decision, None
+
+    def jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
+        yield from super().jobs(lesson)
+        if lesson.images is None or lesson.images.targets is None or (sources := lesson.real) is None:
+            return
+        translator = self.teacher[lesson.expert].translator = Translator(self.config).to(self.device)
+        targets = Real(lesson.images.targets, lesson.modes, self.device)
+        adam = lesson.optimise(f"translator@{lesson.expert}", [translator], self.config.expert_learning_rate / 2, BETAS)
+        count = max(8, self.config.batch // 4)
+
+        def step() -> Losses:
+            rows = draws.integers(count, len(lesson.modes), self.device)
+            source, target = sources.take(rows).images, targets.take(rows).images
+            loss = translator.loss(*_shifted(source, target, self.config.augment), self.backend)  # eq. 4.7
+            adam.minimise(loss)
+            return {"translator": loss}
+
+        job = lesson.job(step)
+        job.capturable &= targets.on_device
+        yield "translator", job
+
+
+def _shifted(source: torch.Tensor, target: torch.Tensor, strength: float) -> tuple[torch.Tensor, ...]:
+    """One random jitter for both images of a pair."""
+    return jitter(torch.cat([source, target], 1), strength).chunk(2, 1)

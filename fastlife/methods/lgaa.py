@@ -1,0 +1,84 @@
+"""LGAA (thesis algorithm 1): one generator, trained in turn as a GAN and as a VAE's decoder."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastlife.methods.lesson import Lesson
+from fastlife.methods.snapshot import SelfReplaying
+from fastlife.nn import family
+from fastlife.parts.batches import Batch
+from fastlife.parts.classifying import ClassifierLoss
+from fastlife.parts.experts import BETAS, CODE, GAN_BETAS, gan_step
+from fastlife.training import distributed
+from fastlife.training.graphs import Losses
+from fastlife.training.loop import Job
+
+
+class Lgaa(SelfReplaying):
+    def own_modules(self) -> dict[str, nn.Module]:
+        c = self.config
+        return {"critic": family(c.network).reader(c.size, c.channels, c.width, 2 * CODE)}
+
+    def joint_classifier(self, lesson: Lesson) -> Any:
+        if self.student.classifier is not None and _partly_labelled(lesson):
+            return ClassifierLoss(self.student.classifier, self.config, self.backend)
+        return super().joint_classifier(lesson)
+
+    def jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
+        c, student, table, critic = self.config, self.student, lesson.table, self.modules["critic"]
+        classify = self.joint_classifier(lesson)
+        unlabelled = lesson.real_among(~lesson.labelled) if _partly_labelled(lesson) else None
+        everything, _ = lesson.mixture(c.batch, floor=c.min_new_share)
+        known, new = lesson.mixture(c.student_batch, lesson.labelled if unlabelled else None, c.min_new_share)
+        guessed = _mode_of_each_label(lesson, len(self.labels))
+
+        decoder = lesson.optimise("decoder", [student.decoder], c.learning_rate, BETAS)
+        readers = [student.encoder, student.expert_head, student.classifier if classify else None]
+        inference = lesson.optimise("student", readers, c.learning_rate, BETAS)
+        generator = lesson.optimise("generator", [student.decoder], c.expert_learning_rate, GAN_BETAS, beside=decoder)
+        adversaries = generator, lesson.optimise("critic", [critic], c.expert_learning_rate, GAN_BETAS)
+
+        def adversarial(images: Tensor, modes: Tensor) -> Losses:  # eqs. 3.12 and 3.13, or 3.17 and 3.18
+            if unlabelled:
+                with torch.no_grad():
+                    modes = torch.where(table.label[modes] < 0, guessed[student.logits(images, self.backend).argmax(1)], modes)
+            expert = table.expert[modes]
+            inputs = student.conditioned(student.noise(c.batch), expert, table.label[modes])
+            condition = torch.cat([student.codes[expert * c.conditional], table.code[modes]], 1) / 2
+            return gan_step(student.decoder, critic, adversaries, inputs, images, condition, c.penalty, self.backend)
+
+        def elbo(batch: Batch, label: Tensor | None) -> Any:  # eq. 3.14, 3.15, 3.19 or 3.20
+            return student.fit(batch.images, table.expert[batch.modes], label, self.backend, lesson.progress)
+
+        def step() -> Losses:
+            losses, batch = adversarial(*everything()), known()
+            fit = elbo(batch, table.label[batch.modes])
+            loss = fit.loss.mean()
+            if classify:
+                loss = loss + c.student_batch * classify(batch.images, table.label[batch.modes])  # eq. 3.11
+            if unlabelled:
+                loss = loss + c.unlabelled_weight * elbo(unlabelled(c.student_batch), None).loss.mean()  # eq. 3.16
+            gradients = torch.autograd.grad(loss, decoder.parameters + inference.parameters, materialize_grads=True)
+            decoder.apply(gradients[: len(decoder.parameters)])
+            inference.apply(gradients[len(decoder.parameters) :])
+            return losses | {"student": loss, "mse": fit.error[: new // distributed.world()].mean()}
+
+        yield "generator", lesson.job(step)
+        if unlabelled:  # the decoder has learnt those images under their guessed labels, and replays them so
+            share = lesson.new * lesson.labelled
+            for mode, change in zip(self.teacher.modes, (share / share.sum() - lesson.new).tolist(), strict=True):
+                mode.weight = max(0.0, mode.weight + change)
+        yield from self.classifier_jobs(lesson)
+
+
+def _partly_labelled(lesson: Lesson) -> bool:
+    return bool((lesson.new * lesson.labelled).any() and (lesson.new * ~lesson.labelled).any())
+
+
+def _mode_of_each_label(lesson: Lesson, labels: int) -> Tensor:
+    """[labels] its mode in this task, or the task's first mode for a label that the task lacks."""
+    present = (lesson.new * lesson.labelled).nonzero()[:, 0].to(lesson.table.label.device)
+    return lesson.table.label.new_full((labels,), int(lesson.modes[0])).index_put_((lesson.table.label[present],), present)

@@ -1,0 +1,80 @@
+"""Many frozen networks of one shape, run in one pass with an expert index for each sample."""
+
+import copy
+import dataclasses
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from fastlife.errors import InputError
+from fastlife.ops import backends
+from fastlife.ops.chain import Chain
+from fastlife.ops.plain import NotPlain, Plan, Stage, plan
+
+
+class ExpertBank:
+    """`bank(z, expert)[i]` is `generators[expert[i]](z[i])`.
+
+    The bank takes its own copy of the weights, in eval mode: later changes to the generators do not reach it.
+    """
+
+    def __init__(self, generators: Iterable[nn.Module], backend: str = "auto") -> None:
+        self._generators = [copy.deepcopy(g).eval().requires_grad_(False) for g in generators]
+        self._backend = backend
+        self._plans: dict[object, Plan | str] = {}  # by kind of input; a string says why there is none
+        if not self._generators:
+            raise InputError("an ExpertBank needs at least one generator")
+        layouts = [(repr(g), [(t.shape, t.dtype, t.device) for t in g.state_dict().values()]) for g in self._generators]
+        for position, layout in enumerate(layouts):
+            if layout != layouts[0]:
+                raise InputError(f"generator {position} differs from generator 0; all need the same layers and device")
+
+    def __len__(self) -> int:
+        return len(self._generators)
+
+    def __call__(self, z: Tensor, expert: Tensor, backend: str | None = None) -> Tensor:
+        """z [N, latent] and expert [N] int64, in any order, to [N, C, H, W]."""
+        if z.ndim < 2 or expert.shape != z.shape[:1] or expert.dtype != torch.int64:
+            raise InputError(
+                f"z is {list(z.shape)} and expert is {expert.dtype} {list(expert.shape)}; give [N, latent] and int64 [N]"
+            )
+        index = expert.cpu().numpy()
+        if len(index) and not 0 <= index.min() <= index.max() < len(self):
+            raise IndexError(f"expert indices run from {index.min()} to {index.max()}; the bank has 0 to {len(self) - 1}")
+        return self.unchecked(z, expert.to(z.device), backend)
+
+    @torch.no_grad()
+    def unchecked(self, z: Tensor, expert: Tensor, backend: str | None = None) -> Tensor:
+        """The same for indices known to be valid. On the kernels it never waits for the device."""
+        backend = backend or self._backend
+        found = self._plan(z) if backend != "reference" else ""
+        name = backends.choose(backend, z, obstacle=found if isinstance(found, str) else None)
+        if isinstance(found, str) or name == "reference" or not len(z):
+            return self._reference(z, expert)
+        chain = Chain(found, name)
+        return chain.leave(chain.forward(chain.enter(z), expert.contiguous(), keep=False)[-1])
+
+    def _reference(self, z: Tensor, expert: Tensor) -> Tensor:
+        groups = [generator(z[expert == e]) for e, generator in enumerate(self._generators)]
+        return torch.cat(groups)[expert.argsort(stable=True).argsort()].to(z.dtype)
+
+    def _plan(self, z: Tensor) -> Plan | str:
+        key = (z.shape[1:], z.dtype, z.device)
+        if key not in self._plans:
+            try:
+                plans = [plan(generator, z) for generator in self._generators]
+                stages = [_stack(group) for group in zip(*(p.stages for p in plans), strict=True)]
+                self._plans[key] = dataclasses.replace(plans[0], stages=stages)
+            except NotPlain as reason:
+                self._plans[key] = str(reason)
+        return self._plans[key]
+
+
+def _stack(stages: tuple[Stage, ...]) -> Stage:
+    first, weight = stages[0], torch.cat([stage.weight for stage in stages])
+    biases = [stage.bias for stage in stages if stage.bias is not None]
+    up = first.up
+    if not up and (*first.input[:2], *weight.shape[2:4], first.pad) == (1, 1, 1, 1, 0):
+        up, weight = True, weight.transpose(1, 4).contiguous()  # `up` reads a linear layer's weights in order
+    return dataclasses.replace(first, up=up, weight=weight, bias=torch.cat(biases) if biases else None)

@@ -1,0 +1,82 @@
+"""Where a step's images come from: real data held on the device, replay, or a mixture of both."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastlife.ops import ExpertBank
+from fastlife.parts.features import to_tensor
+from fastlife.training import distributed, draws
+from fastlife_export.preprocess import Array
+
+
+class Batch(NamedTuple):
+    images: Tensor
+    modes: Tensor  # [n] rows of the teacher's table of modes
+
+
+Draw = Callable[[int], Batch]  # from a global count
+
+
+class Real:
+    """Draws with replacement. The pixels move to the device unless they would take over half its free memory."""
+
+    def __init__(self, pixels: Array | Tensor, modes: Tensor, device: torch.device) -> None:
+        self.pixels, self.modes, self.device = torch.as_tensor(pixels), modes.to(device), device
+        if device.type != "cuda" or self.pixels.nbytes < torch.cuda.mem_get_info(device)[0] / 2:
+            self.pixels = self.pixels.to(device)
+
+    @property
+    def on_device(self) -> bool:
+        return self.pixels.device == self.device
+
+    def take(self, rows: Tensor) -> Batch:
+        pixels = self.pixels.index_select(0, rows.to(self.pixels.device))
+        return Batch(to_tensor(pixels, self.device), self.modes[rows])
+
+    def __call__(self, count: int) -> Batch:
+        return self.take(draws.integers(count, len(self.pixels), self.device))
+
+    def among(self, rows: Tensor) -> Draw:
+        rows = rows.to(self.device)
+        return lambda count: self.take(rows[draws.integers(count, len(rows), self.device)])
+
+
+class Replay:
+    """Draws modes by weight and generates them in one pass, so its cost does not depend on the number of experts."""
+
+    def __init__(
+        self, bank: ExpertBank, positions: Tensor, weights: Tensor, inputs: Callable[[int, Tensor], Tensor],
+        relabel: Callable[[Batch], Batch] | None = None,
+    ) -> None:  # fmt: skip
+        """`positions` and `weights` have a row a mode. inputs(count, modes) makes the generators' inputs."""
+        self.bank, self.positions, self.inputs, self.relabel = bank, positions, inputs, relabel
+        cumulative = weights.double().cumsum(0)
+        self.cumulative = (cumulative / cumulative[-1]).float().to(positions.device)
+
+    def modes(self, count: int) -> Tensor:
+        return torch.searchsorted(self.cumulative, draws.uniform(count, self.positions.device), right=True)
+
+    def __call__(self, count: int) -> Batch:
+        modes = self.modes(count)
+        batch = Batch(self.bank.unchecked(self.inputs(count, modes), self.positions[modes]), modes)
+        return self.relabel(batch) if self.relabel else batch
+
+
+def split(count: int, new_share: float) -> tuple[int, int]:
+    """`count` as new and old images. Both are multiples of 8 where they can be, so that up to 8 ranks share them."""
+    if new_share in (0, 1):
+        return (count, 0) if new_share else (0, count)
+    unit = max(8 if count >= 32 and count % 8 == 0 else 1, distributed.world())
+    new = min(count - unit, max(unit, round(count * new_share / unit) * unit))
+    return new, count - new
+
+
+def mixture(parts: Sequence[tuple[Draw | None, int]]) -> Callable[[], Batch]:
+    def draw() -> Batch:
+        batches = [source(count) for source, count in parts if source and count]
+        return batches[0] if len(batches) == 1 else Batch(*map(torch.cat, zip(*batches, strict=True)))
+
+    return draw

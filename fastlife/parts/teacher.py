@@ -1,0 +1,198 @@
+"""The teacher: its experts, the domains that they hold, and how much of each to replay."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastlife.config import Config, unknown
+from fastlife.nn import family, grow
+from fastlife.ops import ExpertBank, Moments
+from fastlife.parts.batches import Batch, Replay
+from fastlife.parts.experts import CODE, KINDS, Expert, code, generator_input
+from fastlife.parts.translator import Translator
+from fastlife.training import draws
+
+UNLABELLED = -1
+
+
+@dataclass
+class Domain:
+    """One kind of image. An expert starts with one, and gains others when experts are merged."""
+
+    expert: int | None  # None once its expert has been removed
+    signature: dict[str, Moments]  # of the real images, by extractor
+    images: int = 0
+    steps: int = 0  # counted in a stream only
+
+
+@dataclass
+class Mode:
+    """What a generator can be asked for: one label in one domain."""
+
+    domain: int
+    label: int
+    weight: float = 0.0  # in tasks
+
+
+class Table(NamedTuple):
+    """The modes on the device, a row each."""
+
+    expert: Tensor
+    label: Tensor
+    code: Tensor
+
+
+class Teacher(nn.Module):
+    codes: Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        if config.expert not in KINDS:
+            raise unknown("expert", config.expert, KINDS)
+        self.config = config
+        self.experts = nn.ModuleDict()  # by id; an id is never used twice
+        self.domains: list[Domain] = []  # domain i was expert i's first
+        self.modes: list[Mode] = []
+        self.register_buffer("codes", torch.empty(0, CODE))
+
+    @property
+    def ids(self) -> list[int]:
+        return [int(name) for name in self.experts]
+
+    def __getitem__(self, expert: int) -> Expert:
+        found = self.experts[str(expert)]
+        assert isinstance(found, Expert)
+        return found
+
+    def _build(self, expert: int) -> None:
+        first = self[self.ids[0]] if self.experts else None
+        self.experts[str(expert)] = KINDS[self.config.expert](self.config, first).to(self.codes.device)
+
+    def expand(self) -> int:
+        """Adds an expert and its domain, which share the returned number."""
+        self._build(len(self.domains))
+        self.domains.append(Domain(len(self.domains), {}))
+        return len(self.domains) - 1
+
+    def owner(self, mode: Mode) -> int | None:
+        return self.domains[mode.domain].expert
+
+    def modes_of(self, expert: int) -> list[int]:
+        return [row for row, mode in enumerate(self.modes) if self.owner(mode) == expert]
+
+    def _next_code(self, expert: int) -> Tensor:
+        return code(len(self.modes_of(expert)) if self.config.conditional else 0).to(self.codes.device)
+
+    def mode(self, domain: int, label: int) -> int:
+        """The mode's row, added if it is new."""
+        for row, mode in enumerate(self.modes):
+            if (mode.domain, mode.label) == (domain, label):
+                return row
+        expert = self.domains[domain].expert
+        assert expert is not None
+        self.codes = torch.cat([self.codes, self._next_code(expert)[None]])
+        self.modes.append(Mode(domain, label))
+        return len(self.modes) - 1
+
+    def remove(self, expert: int, heir: int | None) -> None:
+        """The heir takes over its domains, and has yet to learn them."""
+        if heir is not None and self.config.conditional:
+            taken, self.codes = len(self.modes_of(heir)), self.codes.clone()
+            for offset, row in enumerate(self.modes_of(expert)):
+                self.codes[row] = code(taken + offset)
+        for domain in self.domains:
+            domain.expert = heir if domain.expert == expert else domain.expert
+        del self.experts[str(expert)]
+
+    def weights(self, experts: list[int] | None = None) -> Tensor:
+        """[modes] on the CPU, zero outside `experts`."""
+        experts = self.ids if experts is None else experts
+        return torch.tensor([mode.weight * (self.owner(mode) in experts) for mode in self.modes], dtype=torch.float64)
+
+    def table(self) -> Table:
+        columns = [self.owner(mode) or 0 for mode in self.modes], [mode.label for mode in self.modes]
+        expert, label = (torch.tensor(column, device=self.codes.device) for column in columns)
+        return Table(expert, label, self.codes)
+
+    def replay(self, weights: Tensor, backend: str) -> Replay | None:
+        """From frozen copies of the generators. None where there is nothing to replay."""
+        owners = [self.owner(mode) if weight > 0 else None for mode, weight in zip(self.modes, weights, strict=True)]
+        ids = sorted({owner for owner in owners if owner is not None})
+        samplers = [sampler for expert in ids if (sampler := self[expert].sampler()) is not None]
+        if not samplers:
+            return None
+        codes, latent = self.codes, self.config.expert_latent
+        positions = torch.tensor([0 if owner is None else ids.index(owner) for owner in owners], device=codes.device)
+
+        def inputs(count: int, modes: Tensor) -> Tensor:
+            return generator_input(draws.normal(count, latent, codes.device), codes[modes])
+
+        replay = Replay(ExpertBank(samplers, backend), positions, weights, inputs)
+        if not self.config.conditional and all(self[expert].solver for expert in ids):
+            solvers = Solvers(self, ids, backend)  # such a generator ignores the label, so its solver names it
+            replay.relabel = lambda batch: Batch(batch.images, solvers.modes(batch.images, positions[batch.modes]))
+        return replay
+
+    def grow_solvers(self, labels: int) -> None:
+        c = self.config
+        for expert in map(self.__getitem__, self.ids):
+            if expert.solver is None:
+                expert.solver = family(c.network).reader(c.size, c.channels, c.classifier_width, labels)
+                expert.solver.to(self.codes.device)
+            grow(expert.solver[-1], outputs=labels)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "experts": self.ids,
+            "translators": [expert for expert in self.ids if self[expert].translator],
+            "domains": [
+                vars(d) | {"signature": {name: moments.count for name, moments in d.signature.items()}}
+                for d in self.domains
+            ],
+            "modes": [dataclasses.asdict(mode) for mode in self.modes],
+        }
+
+    def signatures(self) -> dict[str, Tensor]:
+        return {
+            f"{i}.{name}.{part}": getattr(moments, part)
+            for i, domain in enumerate(self.domains)
+            for name, moments in domain.signature.items()
+            for part in ("mean", "scatter")
+        }
+
+    def rebuild(self, description: Mapping[str, Any], signatures: Mapping[str, Tensor]) -> None:
+        """The described structure, with new weights."""
+        for expert in description["experts"]:
+            self._build(expert)
+        for expert in description["translators"]:
+            self[expert].translator = Translator(self.config)
+        self.modes = [Mode(**mode) for mode in description["modes"]]
+        for i, domain in enumerate(description["domains"]):
+            signature = {
+                name: Moments(count, signatures[f"{i}.{name}.mean"], signatures[f"{i}.{name}.scatter"])
+                for name, count in domain["signature"].items()
+            }
+            self.domains.append(Domain(**domain | {"signature": signature}))
+
+
+class Solvers:
+    """The classifiers of some experts (eq. 5.14) in one pass. Each chooses among the labels that it has learnt."""
+
+    def __init__(self, teacher: Teacher, ids: list[int], backend: str) -> None:
+        solvers: list[Any] = [teacher[expert].solver for expert in ids]
+        self.bank = ExpertBank(solvers, backend)
+        rows = torch.full((len(ids), solvers[0][-1].out_features), -1)
+        for row, mode in enumerate(teacher.modes):
+            if (owner := teacher.owner(mode)) in ids and mode.label != UNLABELLED and mode.weight > 0:
+                rows[ids.index(owner), mode.label] = row
+        self.rows = rows.to(teacher.codes.device)
+
+    def labels(self, images: Tensor, positions: Tensor) -> Tensor:
+        return self.bank.unchecked(images, positions).masked_fill(self.rows[positions] < 0, -torch.inf).argmax(1)
+
+    def modes(self, images: Tensor, positions: Tensor) -> Tensor:
+        return self.rows[positions, self.labels(images, positions)]

@@ -1,0 +1,167 @@
+"""A run on disk: run.json names immutable tensor files, and replacing it is the one moment when anything changes.
+
+docs/run-format.md describes the format.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fastlife.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+MANIFEST, LOCK, LOG = "run.json", ".lock", "log.jsonl"
+_OURS = re.compile(r"(state|progress)-[0-9a-f]{16}\.safetensors|\.partial")
+Json = dict[str, Any]
+
+
+def _checksum(body: Json) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+
+    def exists(self) -> bool:
+        return (self.path / MANIFEST).is_file()
+
+    def manifest(self) -> Json:
+        """`current` and `previous` are saved states or None. `pending` describes an unfinished command."""
+        file = self.path / MANIFEST
+        if not self.exists():
+            raise InputError(f"{self.path} is not a fastlife run; make one with fastlife learn")
+        damaged = InputError(f"{file} is damaged, or is not fastlife's; restore the run from a backup")
+        try:
+            body = json.loads(file.read_text(encoding="utf-8"))
+        except ValueError:
+            raise damaged from None
+        if not isinstance(body, dict) or not isinstance(body.get("format"), int):
+            raise damaged
+        if body["format"] > FORMAT:
+            raise InputError(f"{self.path} has format {body['format']}, newer than this fastlife's {FORMAT}; upgrade fastlife")
+        if body.pop("checksum", None) != _checksum(body):
+            raise damaged
+        return body
+
+    def origin(self) -> str | None:
+        """What identifies the current state, if there is one that has learnt anything."""
+        current = self.manifest()["current"] if self.exists() else None
+        return current["sha256"] if current and current["learner"]["tasks"] else None
+
+    def contents(self, entry: Json) -> bytes:
+        file = self.path / Path(entry["file"]).name
+        data = file.read_bytes() if file.is_file() else b""
+        if hashlib.sha256(data).hexdigest() != entry["sha256"]:
+            raise InputError(f"{file} is missing or fails its checksum; restore it from a backup, or run fastlife undo")
+        return data
+
+    def tensors(self, entry: Json) -> "dict[str, Tensor]":
+        from safetensors.torch import load
+
+        return load(self.contents(entry))
+
+    def read(self) -> "tuple[Json, dict[str, Tensor], str]":
+        """The current state's description, tensors and origin."""
+        while True:
+            current = self.manifest()["current"]
+            try:
+                return current["learner"], self.tensors(current), current["sha256"]
+            except (InputError, FileNotFoundError):
+                if self.manifest()["current"] == current:  # otherwise a writer moved on meanwhile
+                    raise
+
+    @contextlib.contextmanager
+    def locked(self, create: bool = False) -> Iterator["RunFolder"]:
+        """Writing needs this. The system releases the lock when the process ends, however it ends."""
+        import filelock
+
+        if self.exists() or not create:
+            self.manifest()
+        elif self.path.exists() and not (self.path.is_dir() and all(map(self._leftover, self.path.iterdir()))):
+            raise InputError(f"{self.path} exists and is not a fastlife run; name a new or empty folder")
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"another process is writing to {self.path}; wait until it ends") from None
+        try:
+            yield self
+        finally:
+            lock.release()
+
+    def _leftover(self, file: Path) -> bool:
+        """Whether a run that was killed before its first manifest can have left this. It has one state at most."""
+        if file.name.startswith("state-") and _OURS.fullmatch(file.name):
+            return (self.path / ".starting").exists()
+        return file.name in (LOCK, ".partial", ".starting", ".DS_Store")
+
+    def _put(self, name: str, data: bytes) -> None:
+        partial = self.path / ".partial"
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path / name)
+        finally:
+            partial.unlink(missing_ok=True)
+        if os.name == "posix":
+            folder = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    def store(self, kind: str, tensors: "Mapping[str, Tensor]") -> Json:
+        """Writes a file that nothing names yet, and returns its entry."""
+        from safetensors.torch import save
+
+        data = save({name: tensor.cpu() for name, tensor in tensors.items()})
+        digest = hashlib.sha256(data).hexdigest()
+        entry = {"file": f"{kind}-{digest[:16]}.safetensors", "sha256": digest}
+        if not self.exists():
+            (self.path / ".starting").touch()
+        self._put(entry["file"], data)
+        return entry
+
+    def update(self, **changes: Json | None) -> None:
+        """Replaces the manifest, then removes the files that it no longer names."""
+        empty = {"current": None, "previous": None, "pending": None}
+        body: Json = (self.manifest() if self.exists() else empty) | changes | {"format": FORMAT}
+        self._put(MANIFEST, json.dumps(body | {"checksum": _checksum(body)}, indent=1).encode())
+        entries = body["current"], body["previous"], (body["pending"] or {}).get("progress")
+        named = {entry["file"] for entry in entries if entry}
+        for file in self.path.iterdir():
+            if file.name == ".starting" or (_OURS.fullmatch(file.name) and file.name not in named):
+                file.unlink()
+
+    def write(self, description: Json, tensors: "Mapping[str, Tensor]", pending: Json | None = None, undoable: bool = True) -> str:
+        """Makes this the current state and returns its origin. With `undoable`, `undo` brings back the one before."""
+        current = self.store("state", tensors) | {"learner": description}
+        before = self.manifest()["current"] if self.exists() else None
+        changed = before is not None and before["sha256"] != current["sha256"]
+        self.update(current=current, pending=pending, **{"previous": before} if undoable and changed else {})
+        return current["sha256"]
+
+    def undo(self) -> list[str]:
+        """Takes back the unfinished task if there is one, and otherwise the last. Returns their names."""
+        manifest = self.manifest()
+        pending, previous = manifest["pending"], manifest["previous"]
+        if pending and pending["progress"] and not pending["position"]:
+            self.update(pending=None)
+            return [f"{pending['name']} (unfinished)"]
+        if previous is None:
+            raise InputError(f"{self.path} has nothing to undo; a run keeps only the state before its last task")
+        self.contents(previous)
+        self.update(current=previous, previous=None, pending=None)
+        return [task["name"] for task in manifest["current"]["learner"]["tasks"][len(previous["learner"]["tasks"]) :]]

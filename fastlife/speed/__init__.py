@@ -1,0 +1,1 @@
+"""Timing fastlife beside stock PyTorch, for `fastlife bench` and the suite in bench/."""

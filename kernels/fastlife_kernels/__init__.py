@@ -1,0 +1,19 @@
+"""fastlife's kernels: `cpp` for the CPU and `gpu` for Triton. Tensors in, tensors out.
+
+Both modules have the same functions. `fastlife.ops.reference` specifies what they compute.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+ACTIVATIONS = ("leaky", "sigmoid", "tanh")
+
+
+class Epilogue(NamedTuple):
+    """What a convolution does to its output. The default does nothing."""
+
+    bias: Tensor | None = None  # [experts, channels]
+    activation: str = "leaky"
+    slope: float = 1.0
+    mask: Tensor | None = None  # replaces the activation: scale by `slope` where this is not positive

@@ -1,0 +1,107 @@
+"""Launching the Triton kernels. Block sizes follow from the shapes, so nothing is tuned at run time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import ACTIVATIONS, Epilogue, gpu_kernels
+
+PROGRAMS = 256  # about two for each multiprocessor of a large GPU
+MAX_ELEMENTS = 2**31 - 2**20  # offsets are 32-bit
+
+
+def _blocks(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def _fit(extent: int, largest: int, smallest: int = 16) -> int:
+    """The smallest power of two in the range that covers `extent`."""
+    return max(smallest, min(largest, 1 << (extent - 1).bit_length()))
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
+    """Every launch goes through here, so tests can compile what training would run."""
+    if any(isinstance(a, Tensor) and a.numel() > MAX_ELEMENTS for a in arguments):
+        raise ValueError("a tensor has over 2**31 elements; use smaller batches")
+    with torch.cuda.device(arguments[0].get_device()):
+        kernel[grid](*arguments, **options)
+
+
+def _half(*tensors: Tensor) -> bool:
+    return any(t.dtype == torch.bfloat16 for t in tensors)
+
+
+def convolve(
+    up: bool, x: Tensor, weight: Tensor, out: Tensor, stride: int, pad: int, epilogue: Epilogue, expert: Tensor | None
+) -> None:
+    n, height, width, channels = out.shape
+    step, half = stride if up else 1, _half(x, out)
+    pixels = _blocks(height, step) * _blocks(width, step)
+    terms = _blocks(weight.shape[2], step) * _blocks(weight.shape[3], step) * x.shape[3]
+    rows, columns = _fit(n * pixels if expert is None else pixels, 128), _fit(channels, 64)
+
+    def grid() -> tuple[int, int, int]:
+        down = _blocks(n * pixels, rows) if expert is None else n * _blocks(pixels, rows)
+        return down, _blocks(channels, columns), step * step
+
+    while (blocks := grid())[0] * blocks[1] * blocks[2] < PROGRAMS // 2 and rows * columns > 16 * 16:
+        rows, columns = (rows // 2, columns) if rows > 2 * columns or columns == 16 else (rows, columns // 2)
+    depth = _fit(terms, (128 if rows + columns <= 96 else 64) // (1 if half else 2))
+    launch(
+        gpu_kernels.convolve, blocks, x, weight, out, epilogue.bias, epilogue.mask, expert, n, epilogue.slope,
+        up, *x.shape[1:], height, width, channels, *weight.shape[2:4], stride, pad,
+        ACTIVATIONS.index(epilogue.activation), half, rows, columns, depth, num_stages=3,
+    )  # fmt: skip
+
+
+def _summed(like: Tensor, size: int, steps: int, parts: int, fill: Callable[[Tensor, int, int], None]) -> Tensor:
+    """A sum of `steps` terms, cut into about `parts` shares that fill(partial sums, shares, steps a share) computes."""
+    share = max(1, _blocks(steps, max(1, parts)))
+    partial = like.new_empty(max(1, _blocks(steps, share)), size, dtype=torch.float32)
+    fill(partial, len(partial), share)
+    return partial[0] if len(partial) == 1 else column_sums(partial)
+
+
+def weight_gradient(big: Tensor, small: Tensor, kernel: tuple[int, int], stride: int, pad: int) -> Tensor:
+    filters, terms, half = small.shape[3], kernel[0] * kernel[1] * big.shape[3], _half(big, small)
+    pixels, rows, columns, depth = small.numel() // filters, _fit(filters, 64), _fit(terms, 64), 64 if half else 32
+    grid, steps = (_blocks(filters, rows), _blocks(terms, columns)), _blocks(pixels, depth)
+
+    def fill(partial: Tensor, parts: int, share: int) -> None:
+        launch(
+            gpu_kernels.weight_gradient, (*grid, parts), big, small, partial, pixels, share,
+            *big.shape[1:], *small.shape[1:], *kernel, stride, pad, half, rows, columns, depth, num_stages=3,
+        )  # fmt: skip
+
+    total = _summed(big, filters * terms, steps, min(PROGRAMS // (grid[0] * grid[1]), steps // 4), fill)
+    return total.view(1, filters, *kernel, big.shape[3])
+
+
+def column_sums(x: Tensor) -> Tensor:
+    length, width = x.shape
+    columns = _fit(width, 32 if length > 32 else 256, smallest=2)
+    rows = 4096 // columns
+    steps, across = _blocks(length, rows), _blocks(width, columns)
+
+    def fill(partial: Tensor, parts: int, share: int) -> None:
+        launch(gpu_kernels.column_sums, (across, parts), x, partial, length, share, width, rows, columns)
+
+    return _summed(x, width, steps, min(PROGRAMS // across, steps // 4), fill)
+
+
+def gram(a: Tensor, b: Tensor | None = None, shift: Tensor | None = None) -> Tensor:
+    right, block = a if b is None else b, 64
+    out = a.new_empty(a.shape[1], right.shape[1], dtype=torch.float64)
+    down, across = _blocks(a.shape[1], block), _blocks(right.shape[1], block)
+    launch(
+        gpu_kernels.gram, (down * (down + 1) // 2, 1) if b is None else (down, across), a, right, shift, out,
+        len(a), *out.shape, *a.stride(), *right.stride(), b is None, block, 16, num_stages=3,
+    )  # fmt: skip
+    return out
+
+
+def adam(weights: Tensor, moments: Tensor, gradient: Tensor, rates: Tensor, betas: tuple[float, float]) -> None:
+    size, block = len(gradient), 1024
+    launch(gpu_kernels.adam, (_blocks(size, block),), *weights, *moments, gradient, rates, size, *betas, block)

@@ -1,0 +1,53 @@
+"""Compiles, with no GPU, every Triton kernel at the shapes that a training step launches. Prints their names.
+
+It is a script because Triton cannot compile in a process that has its interpreter on.
+"""
+
+import sys
+
+import torch
+import triton
+from helpers import tasks
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+import fastlife
+from fastlife.ops import backends, chain
+from fastlife.speed.cases import our_step
+from fastlife_kernels import gpu
+
+TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float64: "*fp64", torch.int64: "*i64"}
+launches = {}
+
+
+def record(kernel, grid, *arguments, **options):
+    signature, constants, aligned = {}, {}, {}
+    for i, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
+        if parameter.is_constexpr or value is None:
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+        elif isinstance(value, torch.Tensor):
+            signature[parameter.name], aligned[i,] = TYPES[value.dtype], [["tt.divisibility", 16]]
+        else:
+            signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
+    launches[repr((kernel.__name__, signature, constants))] = ASTSource(kernel, signature, constants, aligned), options
+
+
+def in_bfloat16(self, *arguments, start=chain.Chain.__init__):
+    start(self, *arguments)
+    self.hidden = torch.bfloat16
+
+
+learner = fastlife.create("dts", device="cpu")
+learner.learn(tasks()[0], steps=1)
+gpu.launch, backends._obstacle, learner.backend = record, lambda *_: None, "triton"
+fastlife.ops.forward(learner.student.decoder, torch.zeros(64, 64), "triton")  # float32, as in inference
+chain.Chain.__init__ = in_bfloat16
+our_step(learner, tasks()[1])[0]()
+gpu.gram(torch.zeros(200, 2048), shift=torch.zeros(2048).double())
+gpu.gram(torch.zeros(2048, 200).double(), torch.zeros(2048, 200).double())
+
+for source, options in launches.values():
+    compiled = triton.compile(source, target=GPUTarget("cuda", int(sys.argv[1]), 32), options=options)
+    assert compiled.asm["cubin"]
+    assert compiled.metadata.shared <= 99 * 1024, source.constants  # the least that any supported GPU has
+    print(source.name)

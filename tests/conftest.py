@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+torch.backends.cudnn.allow_tf32 = False
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("reference", "cpu"), id="reference"),
+        pytest.param(("cpp", "cpu"), id="cpp"),
+        pytest.param(("triton", "cpu"), id="interpreter", marks=pytest.mark.skipif(GPU, reason="the GPU runs these")),
+        pytest.param(("triton", "cuda"), id="triton", marks=pytest.mark.gpu),
+    ]
+)
+def where(request):
+    """A backend and its device. The test fails unless that backend, and no other, ran."""
+    from fastlife import ops
+
+    if request.param[0] == "triton":
+        pytest.importorskip("triton")
+    with ops.record_backends() as used:
+        yield request.param
+    assert used == {request.param[0]}
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "FASTLIFE_DATA" not in os.environ:
+        pytest.skip("FASTLIFE_DATA does not name a folder of real data")
+    return Path(os.environ["FASTLIFE_DATA"])
