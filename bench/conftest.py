@@ -1,7 +1,10 @@
 """Each benchmark races fastlife against stock PyTorch. The table comes last, and --table saves it as JSON."""
 
 import json
+import platform
+from importlib import metadata
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -13,14 +16,15 @@ ROWS = []
 
 def pytest_addoption(parser):
     parser.addoption("--table", type=Path, help="where to write the table")
+    parser.addoption("--tests", type=Path, help="a JUnit file whose counts go into the table")
 
 
 @pytest.fixture
 def compare(benchmark):
     """A missed target is reported, not failed: timings belong to the machine."""
 
-    def run(case, target=None):
-        row = race(case) | {"target": target, "hardware": hardware(case.device)}
+    def run(case, target=None, **more):
+        row = race(case) | {"target": target, "hardware": hardware(case.device), **more}
         benchmark.extra_info.update(row)
         benchmark.pedantic(lambda: (case.ours(), case.device.type == "cuda" and torch.cuda.synchronize()), rounds=5)
         ROWS.append(row)
@@ -37,4 +41,9 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(f"{row['case']}: {row['ms']:.3f} ms against {stock}, {row['ratio']:.2f}x {verdict}")
     if path := config.getoption("--table"):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"torch": torch.__version__, "rows": ROWS}, indent=1) + "\n")
+        results = {name: metadata.version(name) for name in ("torch", "triton", "onnxruntime")} | {"python": platform.python_version()}
+        if tests := config.getoption("--tests"):
+            counts = ElementTree.parse(tests).getroot()[0].attrib
+            results["tests"] = {key: int(counts[key]) for key in ("tests", "failures", "errors", "skipped")}
+        rows = json.loads(json.dumps(ROWS), parse_float=lambda text: float(f"{float(text):.4g}"))
+        path.write_text(json.dumps(results | {"rows": rows}, indent=1) + "\n")

@@ -36,6 +36,7 @@ class Config:
     student_batch: int = _number(64, 2, 4096)
     learning_rate: float = _number(2e-3, 1e-8, 1e6)
     expert_learning_rate: float = _number(1e-3, 1e-8, 1e6)
+    critic_learning_rate: float = _number(1e-3, 1e-8, 1e6)
     schedule: bool = True  # warm-up, decay and weight averaging
     bfloat16: bool = True  # on a GPU
 
@@ -50,6 +51,7 @@ class Config:
     # Teacher
     expert: str = "gan"
     conditional: bool = True
+    clusters: int = _number(30, 1, 1024)
     solvers: bool = False
     shared_trunk: bool = False
     penalty: float = _number(10.0, 0, 1e4)
@@ -87,9 +89,19 @@ class Config:
         return max(self.min_steps, min(self.max_steps, math.ceil(self.epochs * images / self.batch)))
 
 
+@dataclass(frozen=True)
+class Call:
+    """Options of one `fastlife learn`, which a config file may hold too. The run does not keep them."""
+
+    steps: int = _number(0, 1, 10**7)  # by the number of images
+    labels: bool = False
+    device: str = "auto"
+    backend: str = "auto"
+
+
 # The thesis's training and networks, which its four methods share.
 _THESIS = {
-    "epochs": 20.0, "min_steps": 1, "max_steps": 10**7, "learning_rate": 2e-4, "expert_learning_rate": 2e-4,
+    "epochs": 20.0, "min_steps": 1, "max_steps": 10**7, "learning_rate": 2e-4, "expert_learning_rate": 2e-4, "critic_learning_rate": 2e-4,
     "schedule": False, "network": "thesis", "latent": 100, "expert_latent": 100, "kl_weight": 1.0,
     "expert_kl_weight": 1.0, "penalty": 10.0, "prior": "zero", "augment": 0.0, "distil": 0.0, "min_new_share": 0.0,
     "student_batch": 128, "max_experts": 4096,
@@ -118,7 +130,7 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
     "lgaa": (
         _NO_TEACHER | _SEES_BOTH | {"prior": "zero", "kl_weight": 0.5},
         _THESIS | {
-            "rule": "always", "latent": 256, "gumbel": True, "learning_rate": 1e-3, "expert_learning_rate": 1e-3,
+            "rule": "always", "latent": 256, "gumbel": True, "learning_rate": 1e-3, "expert_learning_rate": 1e-3, "critic_learning_rate": 1e-3,
             "student_batch": 64,
         },
     ),
@@ -144,12 +156,15 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     return InputError(f"unknown {kind} {name!r}; " + (f"did you mean {near[0]}?" if near else f"use {', '.join(known)}"))
 
 
-def checked(options: Mapping[str, Any]) -> dict[str, Any]:
-    known, types = {f.name: f for f in fields(Config)}, typing.get_type_hints(Config)
+def checked(options: Mapping[str, Any], kind: Any = Config, others: Any = Config) -> dict[str, Any]:
+    """The options that belong to the dataclass `kind`. Any that belong neither to it nor to `others` are refused."""
+    known, types = {f.name: f for f in (*fields(others), *fields(kind))}, typing.get_type_hints(kind)
     result = {}
     for name, value in options.items():
         if name not in known:
             raise unknown("setting", name, known)
+        if name not in types:
+            continue
         value = value.item() if hasattr(value, "item") else value
         value = float(value) if types[name] is float and type(value) is int else value
         limits = known[name].metadata
@@ -186,3 +201,14 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
+
+
+def assignment(text: str) -> tuple[str, Any]:
+    """NAME=VALUE, where the value is TOML or bare text."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"{text!r} is not a setting; write NAME=VALUE")
+    try:
+        return name.strip(), tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return name.strip(), value.strip()

@@ -17,7 +17,7 @@ EXTRACTOR = "resnet18@64"
 
 
 def _mse(learner, images: Images, output: torch.Tensor) -> float:
-    return float((output - learner.each(images, lambda x: x)).square().sum((1, 2, 3)).mean())
+    return float((output - learner.preprocess(images)).square().sum((1, 2, 3)).mean())
 
 
 def _measure(trial: Trial, learner, tests: list[Images], start: float) -> dict:
@@ -147,6 +147,6 @@ def translation(trial: Trial) -> dict:
         learner.learn(source[train].pixels, targets=target[train].pixels, steps=trial.steps)
         output = learner.translate(source[test])
         first = first or (source[test], output)
-        average = learner.each(target[train], lambda x: x).mean(0)
+        average = learner.preprocess(target[train]).mean(0)
         result |= {f"{name}_mse": _mse(learner, target[test], output), f"{name}_mean_image_mse": _mse(learner, target[test], average)}
     return result | {"first_task_change": float((learner.translate(first[0]) - first[1]).abs().max())}

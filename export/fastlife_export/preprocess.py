@@ -14,7 +14,7 @@ DESCRIPTION = {
     "orientation": "EXIF",
     "alpha": "over white",
     "grey": "ITU-R 601 luma; repeated for three channels",
-    "resize": "Pillow bilinear on 8-bit values, to a square, without cropping",
+    "resize": "Pillow bilinear on 8-bit values, across and then down, to a square, without cropping",
     "layout": "NCHW float32 in [0, 1]",
 }
 
@@ -90,7 +90,7 @@ def fit(pixels: Array, size: int, channels: int) -> Array:
         if depth == 4:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         image = image.convert("L" if 1 in (depth, channels) else "RGB")
-        # Pillow resizes one axis after the other. Doing the same by hand keeps the images apart.
+        # One axis at a time keeps the images apart, and fixes an order that differs between Pillow versions.
         across = np.asarray(image.resize((size, n * height), Image.Resampling.BILINEAR))
         wide = across.reshape(n, height, *across.shape[1:]).swapaxes(0, 1).reshape(height, n * size, *across.shape[2:])
         down = np.asarray(Image.fromarray(wide).resize((n * size, size), Image.Resampling.BILINEAR))

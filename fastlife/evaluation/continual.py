@@ -42,7 +42,7 @@ def interpolation_error(model: Model, first: Source, second: Source, pairs: int 
     count, width = min(len(a), len(b)), model.config.latent
     latent = model.encode(b[:count])
     latent[:, :width] = torch.lerp(model.encode(a[:count])[:, :width], latent[:, :width], 0.8)
-    return float(reconstruction_error(model.decode(latent), model.each(b[:count], lambda x: x)).mean())
+    return float(reconstruction_error(model.decode(latent), model.preprocess(b[:count])).mean())
 
 
 def transfer_curve(learner: Learner, source: Source, labels: Any = None, steps: int | None = None) -> list[float]:

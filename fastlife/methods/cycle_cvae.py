@@ -2,8 +2,12 @@
 
 from collections.abc import Iterator
 
+import torch
+from torch import Tensor
+
 from fastlife.data.images import Images
 from fastlife.errors import InputError
+from fastlife.methods.learner import PRIOR_IMAGES
 from fastlife.methods.lesson import Lesson
 from fastlife.methods.snapshot import SelfReplaying
 from fastlife.parts.batches import Batch
@@ -34,14 +38,21 @@ class CycleCvae(SelfReplaying):
             new = elbo(batch)  # eq. 8
             loss = new.loss.mean() + c.cycle_weight * elbo(Batch(new.output.detach(), batch.modes)).loss.mean()  # eq. 10
             if memory:
-                modes = memory.modes(c.student_batch)
-                latent = memory.inputs(c.student_batch, modes)
-                recalled = memory.bank.unchecked(latent, memory.positions[modes])
-                loss = loss + c.memory_weight * elbo(Batch(recalled, modes)).loss.mean()  # eq. 9
+                latent, recalled = memory.recall(c.student_batch)
+                loss = loss + c.memory_weight * elbo(recalled).loss.mean()  # eq. 9
                 if c.distil:  # the same latent keeps its picture, so memories do not blur from task to task
-                    loss = loss + 16 * c.distil * reconstruction_error(student.decode(latent, self.backend), recalled).mean()
+                    loss = loss + 16 * c.distil * reconstruction_error(student.decode(latent, self.backend), recalled.images).mean()
             adam.minimise(loss)  # eq. 11
             return {"student": loss, "mse": new.error.mean()}
 
         yield "student", lesson.job(step)
+        self.remember(lesson, *self.posterior_sample(lesson) if c.kl_weight < 1 else ())
         yield from self.classifier_jobs(lesson)
+
+    def posterior_sample(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
+        """Below a KL weight of 1 the real images' latents are not standard normal."""
+        assert lesson.real is not None
+        with self.using():
+            batches = (lesson.real(128) for _ in range(2 * PRIOR_IMAGES // 128))
+            pairs = [(self.student.encode(x, self.backend, sampled=True)[:, : self.config.latent], modes) for x, modes in batches]
+        return torch.cat([z for z, _ in pairs]), torch.cat([modes for _, modes in pairs])

@@ -1,6 +1,7 @@
 """Learning a task: decide, grow, run the method's jobs, and record. A method supplies `jobs` and `replay`."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from fastlife.data.sources import Source
 from fastlife.errors import InputError
 from fastlife.methods.lesson import Lesson
 from fastlife.methods.model import Model
-from fastlife.parts import pruning, rules
+from fastlife.parts import features, pruning, rules
 from fastlife.parts.batches import Draw
 from fastlife.parts.features import Extractor
 from fastlife.parts.teacher import UNLABELLED
@@ -71,6 +72,12 @@ class Learner(Model):
         session = Session(steps, withhold, list(callbacks))
         return self.run(self.reader.read(images, labels, targets=targets, name=name), session)
 
+    def export(self, out: str | os.PathLike[str], int8: bool = False) -> dict[str, Any]:
+        """Writes the student's ONNX files into the folder `out`, and returns what it measured."""
+        from fastlife.deploy import export
+
+        return export(self, out, int8)
+
     def require_suitable(self, images: Images) -> None:
         if images.targets is not None:
             raise InputError(f"{self.config.method} does not translate; use method gmm, or leave the targets out")
@@ -91,7 +98,7 @@ class Learner(Model):
         """One seeded lesson, taken back if it does not finish."""
         before = self.snapshot()
         try:
-            with draws.seeded(self.device, self.config.seed, self.lessons), torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
+            with self.seeded(self.lessons), torch.cuda.device(self.device if self.device.type == "cuda" else -1):
                 yield
             self.lessons += 1
         except BaseException:
@@ -107,6 +114,8 @@ class Learner(Model):
         decision, known = self.decide(images, check)
         number = self.teacher.expand() if known is None else known
         domain = self.teacher.domains[number]
+        if known is None:
+            self.teacher[number].start(torch.from_numpy(check.pixels[:256].mean((0, 1, 2))) / 255)
         for name, moments in check.signature().items():
             domain.signature[name] = domain.signature[name] + moments if name in domain.signature else moments
         record = {"name": images.name, **decision, "expert": domain.expert, "images": len(images), "steps": 0}
@@ -121,12 +130,15 @@ class Learner(Model):
         for label in sorted(distinct.keys() - {None}, key=lambda v: (type(v) is str, v)):
             if label is not None and index.setdefault(str(label), len(index)) == len(self.labels):
                 self.labels.append(label)
-        rows = {label: self.teacher.mode(domain, UNLABELLED if label is None else index[str(label)]) for label in distinct}
-        modes = torch.tensor([rows[label] for label in images.labels or [None] * len(images)])
+        numbers = {label: UNLABELLED if label is None else index[str(label)] for label in distinct}
+        labels, looks = torch.tensor([numbers[label] for label in images.labels or [None] * len(images)]), None
+        if self.config.expert == "gan" and self.config.conditional:  # other kinds could not tell an image's cluster
+            looks = torch.cat([features.extract(features.appearance, x) for x in features.tensors(images.pixels, self.device)])
+        modes = self.teacher.assign(domain, labels, looks)
         self.grow()
         old = self.teacher.weights()
         new = torch.bincount(modes, minlength=len(old)).double() / len(modes) * (steady or 1)
-        old = old if steady is None else (old - new).clamp(min=0)
+        old = old if steady is None else old * (1 - steady * (new > 0).double())
         for mode, weight in zip(self.teacher.modes, (old + new).tolist(), strict=True):
             mode.weight = weight
         for label in session.withhold:
@@ -188,12 +200,15 @@ class Learner(Model):
                 modes.append(batch.modes)
         return torch.cat(latents).cpu(), torch.cat(modes).cpu(), float(torch.cat(errors).mean())
 
+    def refit(self, latents: Tensor, modes: Tensor) -> None:
+        self.student.prior.fit(latents, self.teacher.leaders()[modes])
+
     def fit_prior(self, experts: list[int], record: Record, real: Draw | None = None) -> None:
         """On replayed images wherever there are any, so that it holds nothing of single real ones."""
         start = time.perf_counter()
         for expert in experts:
             if (found := self.remembered(expert, real)) is not None:
-                self.student.prior.fit(*found[:2])
+                self.refit(*found[:2])
                 record.setdefault("replay_mse", {})[str(expert)] = found[2]
         record["seconds"]["prior"] = record["seconds"].get("prior", 0) + time.perf_counter() - start
 

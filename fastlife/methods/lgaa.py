@@ -39,7 +39,7 @@ class Lgaa(SelfReplaying):
         readers = [student.encoder, student.expert_head, student.classifier if classify else None]
         inference = lesson.optimise("student", readers, c.learning_rate, BETAS)
         generator = lesson.optimise("generator", [student.decoder], c.expert_learning_rate, GAN_BETAS, beside=decoder)
-        adversaries = generator, lesson.optimise("critic", [critic], c.expert_learning_rate, GAN_BETAS)
+        adversaries = generator, lesson.optimise("critic", [critic], c.critic_learning_rate, GAN_BETAS)
 
         def adversarial(images: Tensor, modes: Tensor) -> Losses:  # eqs. 3.12 and 3.13, or 3.17 and 3.18
             if unlabelled:
@@ -71,6 +71,7 @@ class Lgaa(SelfReplaying):
             share = lesson.new * lesson.labelled
             for mode, change in zip(self.teacher.modes, (share / share.sum() - lesson.new).tolist(), strict=True):
                 mode.weight = max(0.0, mode.weight + change)
+        self.remember(lesson)  # the adversarial step has trained the decoder on the standard normal
         yield from self.classifier_jobs(lesson)
 
 

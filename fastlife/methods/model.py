@@ -36,6 +36,10 @@ class Model(State):
             batches = (x for b in self.reader.batches(images, split="test") for x in features.tensors(b.pixels, self.device))
             return torch.cat([function(x).cpu().contiguous() for x in batches])
 
+    def preprocess(self, images: Source) -> Tensor:
+        """The images as the networks see them."""
+        return self.each(images, lambda x: x)
+
     def comparison(self, images: Images) -> rules.Check:
         if len(images) < MIN_IMAGES:
             raise InputError(f"{images.name} has {len(images)} images; give at least {MIN_IMAGES}")
@@ -44,7 +48,7 @@ class Model(State):
 
     def check(self, images: Source) -> rules.Decision:
         """The decision that `learn` would take, and its scores. Changes nothing."""
-        with draws.seeded(self.device, self.config.seed, self.lessons):
+        with self.seeded(self.lessons):
             return rules.decide(self.comparison(self.reader.read(images)))[0]
 
     def encode(self, images: Source, sampled: bool = False) -> Tensor:
@@ -124,12 +128,12 @@ class Model(State):
         weights = self.teacher.weights(self._experts(expert))
         if label is not None:
             weights *= self.teacher.table().label.cpu() == self.label_index(label)
-        probabilities = weights if teacher else self.student.prior.probabilities(weights)
+        probabilities = weights if teacher else self.student.prior.probabilities(weights, self.teacher.leaders())
         if not probabilities.any():
             raise InputError(f"expert {expert} has not learnt the label {label!r}; leave one of the two out")
         with self.using(), contextlib.nullcontext() if seed is None else draws.seeded(self.device, seed):
             if not teacher:
-                return self.decode(self.student.prior.sample(count, probabilities))
+                return self.decode(self.student.prior.sample(count, probabilities)[0])
             if (replay := self.teacher.replay(weights, self.backend)) is None:
                 raise InputError(f"the experts of {self.config.method} generate nothing; sample the student")
             return torch.cat([replay(len(part)).images.cpu() for part in torch.arange(count).split(256)]).contiguous()

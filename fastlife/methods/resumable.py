@@ -67,13 +67,18 @@ class RunJournal(Journal):
         self._start_lesson()
 
 
+def require_learnable(learner: Learner, tasks: Sequence[Images]) -> None:
+    """Refuses now what would otherwise fail after the earlier tasks have been learnt."""
+    learner.extractor(learner.config.features)
+    for images in tasks:
+        learner.require_suitable(images)
+        learner.comparison(images)
+
+
 def learn_into(
     folder: RunFolder, learner: Learner, tasks: Sequence[Images], session: Session, interval: float = CHECKPOINT_SECONDS
 ) -> list[Record]:
     """The first rank holds the folder's lock. Returns the records that this added."""
-    for images in tasks:
-        learner.require_suitable(images)
-        learner.comparison(images)
     asked = repr([[images.fingerprint() for images in tasks], session.steps, list(session.withhold)])
     fresh = {"command": hashlib.sha256(asked.encode()).hexdigest(), "task": 0, "position": 0, "progress": None}
     pending = folder.manifest()["pending"] if folder.exists() else None

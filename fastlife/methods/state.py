@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -53,10 +54,13 @@ class State:
         self.tasks: list[dict[str, Any]] = []
         self.lessons = 0  # tasks or chunks learnt; it keys the random numbers
         self.optimiser_states: dict[str, dict[str, Tensor]] = {}
-        with draws.seeded(self.device, self.config.seed, "start"):
+        with self.seeded("start"):
             self.student, self.teacher = Student(self.config), Teacher(self.config)
             self.modules = nn.ModuleDict({"student": self.student, "teacher": self.teacher} | self.own_modules())
         self.modules.to(self.device)
+
+    def seeded(self, *key: object) -> AbstractContextManager[None]:
+        return draws.seeded(self.device, self.config.seed, *key)
 
     def own_modules(self) -> dict[str, nn.Module]:
         """What a method keeps beside the student and the teacher."""
@@ -95,7 +99,7 @@ class State:
     def restore(self, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         self._reset()
         self.labels, self.tasks, self.lessons = description["labels"], description["tasks"], description["lessons"]
-        with draws.seeded(self.device, "restore"):
+        with self.seeded("restore"):
             self.teacher.rebuild(description["teacher"], _under("signatures/", tensors))
             self.grow()
         self.modules.to(self.device)

@@ -49,10 +49,10 @@ class Replay:
 
     def __init__(
         self, bank: ExpertBank, positions: Tensor, weights: Tensor, inputs: Callable[[int, Tensor], Tensor],
-        relabel: Callable[[Batch], Batch] | None = None,
     ) -> None:  # fmt: skip
         """`positions` and `weights` have a row a mode. inputs(count, modes) makes the generators' inputs."""
-        self.bank, self.positions, self.inputs, self.relabel = bank, positions, inputs, relabel
+        self.bank, self.positions, self.inputs = bank, positions, inputs
+        self.relabel: Callable[[Batch], Batch] | None = None
         cumulative = weights.double().cumsum(0)
         self.cumulative = (cumulative / cumulative[-1]).float().to(positions.device)
 

@@ -15,7 +15,7 @@ from fastlife.training.adam import Adam
 from fastlife.training.graphs import Losses
 
 CODE = 32  # the length of the vector that tells a generator what to draw
-GAN_BETAS, BETAS = (0.5, 0.99), (0.9, 0.999)
+GAN_BETAS, BETAS = (0.0, 0.99), (0.9, 0.999)
 Optimise = Callable[..., Adam]  # name, modules, rate, betas
 Update = Callable[[Tensor, Tensor], Losses]  # images, their codes
 
@@ -54,6 +54,9 @@ class Expert(nn.Module):
         self.solver: nn.Sequential | None = None
         self.translator: nn.Module | None = None
 
+    def start(self, colour: Tensor) -> None:
+        """Called before its first task, with the images' mean for each channel."""
+
     def sampler(self) -> nn.Module | None:
         """From `generator_input` with standard normal noise to images."""
         return None
@@ -72,13 +75,21 @@ class GanExpert(Expert):
         self.generator = writer(config.size, config.channels, config.width, config.expert_latent + CODE)
         self.critic = reader(config.size, config.channels, config.width, CODE)  # projected on the code
 
+    @torch.no_grad()
+    def start(self, colour: Tensor) -> None:
+        """Starting from grey, a generator overshoots towards a bright or dark set, and its sigmoid saturates."""
+        bias = [p for p in self.generator.parameters() if p.ndim == 1][-1]
+        bias.copy_(colour.logit(0.02).repeat(len(bias) // len(colour)))
+
     def sampler(self) -> nn.Module:
         return self.generator
 
     def trainer(self, optimise: Optimise, backend: str) -> Update:
         c = self.config
-        rate = c.expert_learning_rate
-        both = optimise("generator", [self.generator], rate, GAN_BETAS), optimise("critic", [self.critic], rate, GAN_BETAS)
+        both = (
+            optimise("generator", [self.generator], c.expert_learning_rate, GAN_BETAS),
+            optimise("critic", [self.critic], c.critic_learning_rate, GAN_BETAS),
+        )
 
         def update(real: Tensor, codes: Tensor) -> Losses:
             inputs = generator_input(draws.normal(c.batch, c.expert_latent, real.device), codes)

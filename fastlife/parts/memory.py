@@ -21,7 +21,7 @@ class Chunk(NamedTuple):
 
 
 class Memory:
-    """Holds at most `capacity` images and one batch. What it yields depends on the images alone, not on their
+    """Holds at most `capacity` images and two batches. What it yields depends on the images alone, not on their
     batches or on earlier chunks, so a stream can be resumed at any chunk's start."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Memory:
             return None
         # The cut that best separates the means on its two sides, in units of the features' own spread.
         start = max(0, end - 3 * WINDOW)
-        rows = self._rows(start, end).double()
+        rows = self._rows(start, self._fill(end + SHORTEST)).double()
         values, vectors = torch.linalg.eigh(rows.T.cov())
         sums = ((rows - rows.mean(0)) @ vectors * (values + 1e-3 * values.mean() + 1e-12).rsqrt()).cumsum(0)
         cuts = torch.arange(SHORTEST, len(rows) - SHORTEST + 1)
@@ -86,7 +86,7 @@ class Memory:
             if end == seen:
                 return self._cut(end, True, end) if end else None
             if before is not None and (change := self._change(end, before)) is not None:
-                return self._cut(change, True, end)
+                return self._cut(change, True, self._fill(end + SHORTEST))
             window = Moments.of(self._rows(seen, end))
             before, seen = window if before is None else before + window, end
         return self._cut(seen // 2, False, seen)  # half stays, so that a domain's last chunk is never a small one

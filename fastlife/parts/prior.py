@@ -1,27 +1,18 @@
-"""The distribution that the student's latents really have: a mixture of low-rank Gaussians for each mode."""
+"""The distribution that the student's latents really have: a mixture of low-rank Gaussians for each label of each domain."""
 
 import torch
 from torch import Tensor, nn
 
 from fastlife.nn import pad_to
+from fastlife.parts.clusters import kmeans, nearest
 
 COMPONENTS, RANK = 16, 16  # components an expert
-
-
-def kmeans(x: Tensor, k: int) -> Tensor:
-    """[n] each row's cluster. The rows come in random order, so the first ones start it."""
-    centres = x[:k]
-    for _ in range(15):
-        cluster = (centres.square().sum(1) - 2 * x @ centres.T).argmin(1)
-        members = nn.functional.one_hot(cluster, len(centres)).T.to(x.dtype)
-        centres = members @ x / members.sum(1, keepdim=True).clamp(min=1)
-    return cluster
 
 
 class Prior(nn.Module):
     """A component's latent is mean + factor @ N(0, I) + noise * N(0, I)."""
 
-    mode: Tensor  # [components] the teacher's mode
+    mode: Tensor  # [components] the first of the teacher's modes with its domain and label
     share: Tensor  # [components] within its mode
     mean: Tensor
     factor: Tensor
@@ -38,7 +29,7 @@ class Prior(nn.Module):
         fitted, present = [], modes.unique()
         for mode in present:
             rows = latents[modes == mode]
-            cluster = kmeans(rows, max(1, min(len(rows) // 100, max(2, COMPONENTS // len(present)))))
+            cluster = nearest(rows, kmeans(rows, max(2, COMPONENTS // len(present))))
             for members in (rows[cluster == c] for c in cluster.unique()):
                 covariance = members.T.cov(correction=0).view(rows.shape[1], -1)
                 values, vectors = torch.linalg.eigh(covariance.double())
@@ -47,14 +38,22 @@ class Prior(nn.Module):
                 fitted.append((mode, torch.tensor(len(members) / len(rows)), members.mean(0), factor, noise))
         keep = ~torch.isin(self.mode.cpu(), present)
         for (name, old), new in zip(list(self.named_buffers()), map(torch.stack, zip(*fitted, strict=True)), strict=True):
-            kept = pad_to(old.cpu()[keep], (int(keep.sum()), *new.shape[1:]))  # the latent may have grown
-            self.register_buffer(name, torch.cat([kept, new]).to(old.device))
+            self.register_buffer(name, torch.cat([old.cpu()[keep], new]).to(old.device))
 
-    def probabilities(self, mode_weights: Tensor) -> Tensor:
-        """[components] on the CPU, not normalised."""
-        return mode_weights[self.mode.cpu()] * self.share.cpu()
+    def widen(self, width: int) -> None:
+        """The latent has grown. The old components are zero in its new part."""
+        self.mean, self.noise = (pad_to(old, (len(old), width)) for old in (self.mean, self.noise))
+        self.factor = pad_to(self.factor, (len(self.factor), width, RANK))
 
-    def sample(self, count: int, probabilities: Tensor) -> Tensor:
+    def probabilities(self, weights: Tensor, leaders: Tensor) -> Tensor:
+        """[components] on the CPU, not normalised, from each mode's weight and leader."""
+        return torch.zeros_like(weights).index_add_(0, leaders, weights)[self.mode.cpu()] * self.share.cpu()
+
+    def sample(self, count: int, probabilities: Tensor) -> tuple[Tensor, Tensor]:
+        """Latents, and their modes."""
         chosen = torch.multinomial(probabilities, count, replacement=True).to(self.mean.device)
-        mean, factor = self.mean[chosen], self.factor[chosen]
-        return mean + (factor * torch.randn_like(factor[:, :1])).sum(2) + self.noise[chosen] * torch.randn_like(mean)
+        latents = self.mean[chosen] + self.noise[chosen] * torch.randn(count, self.mean.shape[1], device=chosen.device)
+        for component in chosen.unique():
+            rows = (chosen == component).nonzero()[:, 0]
+            latents[rows] += torch.randn(len(rows), RANK, device=chosen.device) @ self.factor[component].T
+        return latents, self.mode[chosen]

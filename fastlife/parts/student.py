@@ -56,6 +56,7 @@ class Student(nn.Module):
                 self.classifier = family(c.network).reader(c.size, c.channels, c.classifier_width, labels).to(device)
             grow(self.classifier[-1], outputs=labels)
             grow(self.decoder[0], inputs=c.latent + CODE * c.decoder_sees_expert + labels * c.decoder_sees_label)
+        self.prior.widen(self.decoder[0].in_features)
 
     @torch.no_grad()
     def retire(self, expert: int) -> None:

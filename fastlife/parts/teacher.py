@@ -12,6 +12,8 @@ from fastlife.config import Config, unknown
 from fastlife.nn import family, grow
 from fastlife.ops import ExpertBank, Moments
 from fastlife.parts.batches import Batch, Replay
+from fastlife.parts.clusters import kmeans, nearest
+from fastlife.parts.features import APPEARANCE
 from fastlife.parts.experts import CODE, KINDS, Expert, code, generator_input
 from fastlife.parts.translator import Translator
 from fastlife.training import draws
@@ -31,7 +33,7 @@ class Domain:
 
 @dataclass
 class Mode:
-    """What a generator can be asked for: one label in one domain."""
+    """What a generator can be asked for: one cluster of one label in one domain."""
 
     domain: int
     label: int
@@ -47,7 +49,8 @@ class Table(NamedTuple):
 
 
 class Teacher(nn.Module):
-    codes: Tensor
+    codes: Tensor  # [modes, CODE]
+    centres: Tensor  # [modes, APPEARANCE]
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -58,6 +61,7 @@ class Teacher(nn.Module):
         self.domains: list[Domain] = []  # domain i was expert i's first
         self.modes: list[Mode] = []
         self.register_buffer("codes", torch.empty(0, CODE))
+        self.register_buffer("centres", torch.empty(0, APPEARANCE))
 
     @property
     def ids(self) -> list[int]:
@@ -84,19 +88,28 @@ class Teacher(nn.Module):
     def modes_of(self, expert: int) -> list[int]:
         return [row for row, mode in enumerate(self.modes) if self.owner(mode) == expert]
 
-    def _next_code(self, expert: int) -> Tensor:
-        return code(len(self.modes_of(expert)) if self.config.conditional else 0).to(self.codes.device)
-
-    def mode(self, domain: int, label: int) -> int:
-        """The mode's row, added if it is new."""
-        for row, mode in enumerate(self.modes):
-            if (mode.domain, mode.label) == (domain, label):
-                return row
-        expert = self.domains[domain].expert
+    def assign(self, domain: int, labels: Tensor, looks: Tensor | None) -> Tensor:
+        """[n] each image's mode, from its label and, for clusters, its appearance. New labels get new modes."""
+        expert, present = self.domains[domain].expert, labels.unique().tolist()
         assert expert is not None
-        self.codes = torch.cat([self.codes, self._next_code(expert)[None]])
-        self.modes.append(Mode(domain, label))
-        return len(self.modes) - 1
+        modes = torch.empty_like(labels)
+        looks = torch.zeros(1, APPEARANCE).expand(len(labels), -1) if looks is None else looks
+        for label in present:
+            rows, own = labels == label, [i for i, m in enumerate(self.modes) if (m.domain, m.label) == (domain, label)]
+            if not own:
+                centres, taken = kmeans(looks[rows], self.config.clusters // len(present)), len(self.modes_of(expert))
+                codes = torch.stack([code((taken + i) * self.config.conditional) for i in range(len(centres))])
+                own = list(range(len(self.modes), len(self.modes) + len(centres)))
+                self.modes += [Mode(domain, label) for _ in own]
+                self.codes = torch.cat([self.codes, codes.to(self.codes)])
+                self.centres = torch.cat([self.centres, centres.to(self.centres)])
+            modes[rows] = torch.tensor(own)[nearest(looks[rows], self.centres[own].cpu())]
+        return modes
+
+    def leaders(self) -> Tensor:
+        """[modes] the first mode with the same domain and label."""
+        first: dict[tuple[int, int], int] = {}
+        return torch.tensor([first.setdefault((m.domain, m.label), row) for row, m in enumerate(self.modes)])
 
     def remove(self, expert: int, heir: int | None) -> None:
         """The heir takes over its domains, and has yet to learn them."""

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint sanitize bench gpu-check
+
+$(READY): pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/fastlife demo
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The C++ tests under the address and undefined-behaviour sanitizers (GCC on Linux).
+SANITIZED := build/sanitize
+sanitize: $(READY)
+	mkdir -p $(SANITIZED)/fastlife_kernels
+	cp kernels/fastlife_kernels/*.py $(SANITIZED)/fastlife_kernels
+	cmake -S . -B $(SANITIZED)/cmake -DFASTLIFE_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+		-Dpybind11_DIR=$$($(BIN)/python -m pybind11 --cmakedir) \
+		-DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(abspath $(SANITIZED))/fastlife_kernels
+	cmake --build $(SANITIZED)/cmake --parallel 2
+	PYTHONPATH=$(SANITIZED) ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest -q --capture=sys tests/test_primitives.py tests/test_networks.py -k cpp
+
+bench: $(READY)
+	$(BIN)/pytest -q bench/test_cpu.py bench/test_onnx.py --benchmark-quiet --table bench/results/cpu.json
+
+# Uses the Python that is already there, and no network. It needs the dev dependencies and CMake.
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels:$(CURDIR)/export
+gpu-check:
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no GPU")'
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m pytest -q -m gpu tests --numprocesses auto --maxprocesses 12 --junitxml build/gpu-tests.xml
+	$(PYTHON) -m pytest -q bench/test_gpu.py --benchmark-quiet --table bench/results/gpu.json --tests build/gpu-tests.xml

@@ -1,0 +1,3 @@
+from fastlife.cli import main
+
+main()

@@ -1,0 +1,140 @@
+"""Commands that change a run, or say what is in it."""
+
+import contextlib
+import dataclasses
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+import fastlife
+from fastlife import config as settings
+from fastlife.cli import options
+from fastlife.cli.output import answer, printable, progress, table
+from fastlife.errors import InputError
+from fastlife.runs import RunFolder
+from fastlife.runs.folder import LOG
+from fastlife.runs.summary import explain, summary
+
+
+def _config(folder: RunFolder, given: dict[str, Any]) -> settings.Config:
+    """A new run's settings, or an existing run's once nothing given conflicts with them."""
+    if not folder.exists():
+        return settings.configure(**given)
+    saved = folder.manifest()["current"]["learner"]["config"]
+    for name, value in settings.checked(given).items():
+        if value != (own := getattr(settings.Config(**saved), name)):
+            raise InputError(f"{folder.path} was made with {name} {own}, not {value}; leave the option out, or start a new run")
+    return settings.Config(**saved)
+
+
+def learn(
+    run: options.Run,
+    sources: options.Sources,
+    method: Annotated[str | None, Option(help=f"{', '.join(settings.PRESETS)}.  [default: dts]")] = None,
+    labels: Annotated[bool, Option("--labels", help="Learn the labels too: sub-folders, or y beside x.")] = False,
+    steps: Annotated[int | None, Option(help="Updates a task.  [default: by the number of images]")] = None,
+    size: Annotated[int | None, Option(help="Image side: 32, 64 or 128.  [default: 32]")] = None,
+    channels: Annotated[int | None, Option(help="3 for colour, 1 for grey.  [default: 3]")] = None,
+    seed: Annotated[int | None, Option(help="Fixes every random number.  [default: 0]")] = None,
+    preset: Annotated[str | None, Option(help="default, or paper for the published method.")] = None,
+    config: Annotated[Path | None, Option(help="A TOML file of settings.")] = None,
+    set_: Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="One setting; repeat for more.")] = None,
+    targets: Annotated[list[str] | None, Option(help="For gmm: a source's paired images; one for each source.")] = None,
+    withhold: Annotated[list[str] | None, Option(metavar="LABEL", help="Do not replay this label; repeat for more.")] = None,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Also log to RUN/tensorboard.")] = False,
+    checkpoint_seconds: Annotated[float, Option(min=0, max=60, help="Time between checkpoints.")] = 30,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.  [default: auto]")] = None,
+    backend: Annotated[str | None, Option(help="auto, reference, cpp or triton.  [default: auto]")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Create RUN or continue it. Each source is one task; for cgkd they form one stream.
+
+    After an interruption, the same command resumes.
+    """
+    flags = {"method": method, "size": size, "channels": channels, "seed": seed, "preset": preset}
+    flags |= {"labels": labels or None, "steps": steps, "device": device, "backend": backend}  # type: ignore[dict-item]
+    given = (settings.read_toml(config) if config else {}) | dict(map(settings.assignment, set_ or []))
+    given |= {name: value for name, value in flags.items() if value is not None}
+    call, folder = settings.Call(**settings.checked(given, settings.Call, settings.Config)), RunFolder(run)
+    given = {name: value for name, value in given.items() if name not in vars(call)}
+    wanted = _config(folder, given)
+    if targets and len(targets) != len(sources):
+        raise InputError(f"there are {len(sources)} sources and {len(targets)} --targets; give one for each source")
+
+    from fastlife.data.images import join
+    from fastlife.methods.learner import Session
+    from fastlife.methods.resumable import learn_into, require_learnable
+    from fastlife.training import distributed, logs
+
+    learner = fastlife.create(device=call.device, backend=call.backend, **dataclasses.asdict(wanted))
+    with distributed.launched(learner.device), contextlib.ExitStack() as stack:
+        first = distributed.rank() == 0
+        if locked := first and run.exists():  # a new folder is made only once the sources have been read
+            stack.enter_context(folder.locked(create=True))
+        show, tasks = stack.enter_context(progress(first)), []
+        for source, paired in zip(sources, targets or [None] * len(sources), strict=True):  # type: ignore[list-item]
+            show({"event": "busy", "name": f"reading {source}"})
+            tasks.append(learner.reader.read(source, call.labels or None, targets=paired))
+        require_learnable(learner, tasks)
+        if wanted.method == "cgkd" and len(tasks) > 1:
+            tasks = [join(tasks, " + ".join(sources))]
+        if first and not locked:
+            stack.enter_context(folder.locked(create=True))
+        if distributed.agreed(folder.exists()):
+            _config(folder, dataclasses.asdict(wanted))
+            learner = fastlife.load(run, device=call.device, backend=call.backend)
+        callbacks = [show, logs.JsonLines(folder.path / LOG)] if first else []
+        callbacks += [logs.TensorBoard(folder.path / "tensorboard")] if first and tensorboard else []
+        try:
+            records = learn_into(folder, learner, tasks, Session(call.steps or None, withhold or (), callbacks), checkpoint_seconds)
+        except KeyboardInterrupt:
+            print(f"interrupted; {printable(run)} is intact, and the same command resumes", file=sys.stderr)
+            raise Exit(130) from None
+    if first:
+        answer(summary(folder), as_json, *_task_table(records))
+
+
+def _task_table(tasks: list[dict[str, Any]]) -> list[str]:
+    rows = [
+        [t["name"] + (f" from image {t['start']}" if t.get("start") else ""), t["images"], t["steps"], t["decision"], t["expert"], explain(t)]
+        for t in tasks
+    ]
+    pruned = [
+        f"expert {p['expert']} was " + ("removed" if p["into"] is None else f"merged into expert {p['into']}")
+        for task in tasks
+        for p in task.get("pruned", [])
+    ]
+    return table(["task", "images", "steps", "decision", "expert", "why"], rows) + pruned
+
+
+def check(
+    run: options.Run, source: options.Source, device: options.Device = "auto", backend: options.Backend = "auto",
+    as_json: options.Json = False,
+) -> None:  # fmt: skip
+    """Say whether SOURCE would get a new expert, and why. Changes nothing."""
+    decision = fastlife.load(run, device=device, backend=backend).check(source)
+    scores = table(["expert", "score"], zip(decision["experts"], decision["scores"], strict=True))
+    answer({**decision, "reason": explain(decision)}, as_json, f"{decision['decision']}: {explain(decision)}", *scores)
+
+
+def status(run: options.Run, as_json: options.Json = False) -> None:
+    """Show the experts, the tasks with their decisions, and the sizes."""
+    s = summary(RunFolder(run))
+    c, parameters = s["config"], s["parameters"]
+    lines = [
+        f"{s['method']} ({c['preset']} preset) on {c['size']}x{c['size']}x{c['channels']} images; experts: {s['experts']}; labels: {len(s['labels'])}",
+        f"student {parameters['student']:,} parameters, teacher {parameters['teacher']:,}, {s['bytes'] / 1e6:.1f} MB on disk",
+        "",
+        *_task_table(s["tasks"]),
+        *[f"{s['unfinished']} is unfinished; the same learn command resumes it"] * bool(s["unfinished"]),
+    ]
+    answer(s, as_json, *lines)
+
+
+def undo(run: options.Run, as_json: options.Json = False) -> None:
+    """Take back the last task. A run keeps one earlier state, so this works once after each task."""
+    with RunFolder(run).locked() as folder:
+        names = folder.undo()
+    answer({"undone": names}, as_json, f"took back {', '.join(dict.fromkeys(names))}")

@@ -1,0 +1,157 @@
+"""Commands that measure a run, or turn it into files for others."""
+
+import csv
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import fastlife
+from fastlife.cli import options
+from fastlife.cli.output import answer, destination, progress, table
+from fastlife.config import configure, unknown
+
+
+def eval_(
+    run: options.Run,
+    sources: options.Sources,
+    frechet: Annotated[bool, Option("--frechet", help="Also the Fréchet distances of reconstructions and samples.")] = False,
+    features: Annotated[str, Option(help=f"For --frechet: {options.FEATURES}")] = "appearance",
+    teacher: options.Teacher = False,
+    expert: options.Expert = None,
+    device: options.Device = "auto",
+    backend: options.Backend = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Measure MSE, PSNR, SSIM and, given labels, accuracy. A source with splits is read at its test split."""
+    learner, results = fastlife.load(run, device=device, backend=backend), []
+    with progress() as show:
+        for done, source in enumerate(sources):
+            show({"event": "busy", "name": "measuring", "done": done, "total": len(sources)})
+            results.append(fastlife.evaluation.evaluate(learner, source, frechet=features if frechet else None, teacher=teacher, expert=expert))
+    flat = [r | {f"{key} ({features})": r["frechet"][key] for key in ("reconstructions", "samples") if frechet} for r in results]
+    columns = [key for key in dict.fromkeys(key for row in flat for key in row) if key != "frechet"]
+    answer({"sources": results}, as_json, *table(columns, ([row.get(key, "") for key in columns] for row in flat)))
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula. A leading apostrophe keeps it text."""
+    risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) and not re.fullmatch(r"[+-]\d+(\.\d+)?", value)
+    return f"'{value}" if risky else value
+
+
+def predict(
+    run: options.Run, source: options.Source, output: options.Output = Path("predictions.csv"),
+    teacher: options.Teacher = False, device: options.Device = "auto", backend: options.Backend = "auto",
+    as_json: options.Json = False,
+) -> None:  # fmt: skip
+    """Write a CSV with each image's name, expert, novelty score and, where labels were learnt, label."""
+    learner, output = fastlife.load(run, device=device, backend=backend), destination(output, ".csv", ".txt")
+    rows: list[tuple[Any, ...]] = []
+    novelty = learner.novelty()
+    for batch in learner.reader.batches(source, split="test"):
+        names = batch.names or range(len(rows), len(rows) + len(batch))
+        scores = [round(score, 4) for score in learner.each(batch, novelty).tolist()]
+        labels = [learner.predict(batch, teacher)] if learner.labels else []
+        rows += zip(names, learner.predict_expert(batch, teacher), scores, *labels, strict=True)
+    with output.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        csv.writer(file).writerows([["name", "expert", "score", "label"][: len(rows[0])], *(map(_cell, row) for row in rows)])
+    answer({"file": str(output), "count": len(rows)}, as_json, f"wrote {len(rows)} rows to {output}")
+
+
+def report(
+    run: options.Run,
+    output: Annotated[Path | None, Option("--output", "-o", help="The page to write.  [default: RUN/report.html]")] = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Write one self-contained HTML page about the run."""
+    from fastlife.evaluation.report import render
+
+    page, output = render(fastlife.load(run, device=device), run.resolve().name), destination(output or run / "report.html", ".html", ".htm")
+    output.write_text(page, encoding="utf-8", errors="backslashreplace")
+    answer({"file": str(output)}, as_json, f"wrote {output}")
+
+
+def export(
+    run: options.Run,
+    out: Annotated[Path, Argument(help="The folder for student.onnx and decoder.onnx.", show_default=False)],
+    int8: Annotated[bool, Option("--int8", help="Quantise, calibrating on replayed images.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write the student as ONNX, once ONNX Runtime has agreed with PyTorch."""
+    result = fastlife.load(run, device="cpu").export(out, int8)
+    rows = [[kind, result[kind]["bytes"] / 1e6, result[kind]["ms_for_64"], result[kind]["mse"]] for kind in ("float32", "int8") if kind in result]
+    lines = [
+        f"wrote student.onnx and decoder.onnx to {out}; float32 is within {result['difference']:.1e} of PyTorch",
+        *table(["student", "MB", "ms for 64 images", "MSE on replay"], rows),
+    ]
+    if "same_labels" in result.get("int8", ()):
+        lines.append(f"int8 gives the same label for {result['int8']['same_labels']:.1%} of replayed images")
+    answer(result, as_json, *lines)
+
+
+def distance(
+    a: options.Source, b: options.Source, features: Annotated[str, Option(help=options.FEATURES)] = "appearance",
+    size: options.Size = 32, channels: options.Channels = 3, device: options.Device = "auto",
+    backend: options.Backend = "auto", as_json: options.Json = False,
+) -> None:  # fmt: skip
+    """The Fréchet distance between two sources."""
+    from fastlife.methods.state import choose_device
+    from fastlife.parts import features as extracting
+
+    configure(size=size, channels=channels)
+    where, reader, sets = choose_device(device), fastlife.data.Reader(size, channels), []
+    function = extracting.extractor(features, where)
+    with progress() as show:
+        for source in (a, b):
+            images, parts = reader.read(source), []
+            for start in range(0, len(images), 256):
+                show({"event": "busy", "name": f"features of {source}", "done": start, "total": len(images)})
+                parts.append(extracting.moments(function, images.pixels[start : start + 256], where))
+                parts = [sum(parts[1:], parts[0])]
+            sets += parts
+    value = float(fastlife.ops.frechet_distance(*sets, backend=backend))
+    answer({"distance": value, "features": features, "counts": [m.count for m in sets]}, as_json, f"{value:.6g} ({features} features)")
+
+
+def bench(
+    only: Annotated[list[str] | None, Option(help="check, step, critic, experts, distance, nearest or moments.")] = None,
+    experts: Annotated[int, Option(min=1, max=256)] = 8,
+    images: Annotated[int, Option(min=4, max=100_000, help="Images in a check, and rows in a distance.")] = 1000,
+    dimensions: Annotated[int, Option(min=1, max=8192, help="Features in a distance.")] = 512,
+    features: Annotated[str, Option(help=f"For the check: {options.FEATURES}")] = "appearance",
+    size: options.Size = 32,
+    channels: options.Channels = 3,
+    width: Annotated[int, Option(help="Channels of the networks' first layer.")] = 32,
+    batch: int = 64,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Time the expansion check and the other ops at your sizes, beside stock PyTorch."""
+    from fastlife.methods.state import choose_device
+    from fastlife.speed import cases
+    from fastlife.speed.timing import hardware, race
+
+    shape: dict[str, Any] = {"size": size, "channels": channels, "width": width}
+    configure(**shape, batch=batch)
+    on = choose_device(device)
+    builders = {
+        "check": lambda: cases.expansion_check(experts, images, on, features=features, **shape),
+        "step": lambda: cases.training_step(experts, on, student_width=width, batch=batch, student_batch=batch, **shape),
+        "critic": lambda: cases.critic_step(batch=batch, device=on, **shape),
+        "experts": lambda: cases.experts_forward([max(1, batch // experts)] * experts, device=on, **shape),
+        "distance": lambda: cases.distance(images, dimensions, on),
+        "nearest": lambda: cases.nearest(experts, images, dimensions, on),
+        "moments": lambda: cases.moments(images, dimensions, on),
+    }
+    for name in set(only or []) - set(builders):
+        raise unknown("case", name, builders)
+    results = []
+    with progress() as show:
+        for done, name in enumerate(only or builders):
+            show({"event": "busy", "name": "timing", "done": done, "total": len(only or builders)})
+            results.append(race(builders[name](), 0.5))
+    rows = [[r["case"], r["ms"], r["stock_ms"][r["fastest_stock"]], r["ratio"], r["fastest_stock"]] for r in results]
+    answer({"hardware": hardware(on), "rows": results}, as_json, hardware(on), *table(["work", "ms", "stock ms", "ratio", "fastest stock way"], rows))

@@ -1,0 +1,22 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Run = Annotated[Path, Argument(help="The run folder.", show_default=False)]
+SOURCE = "A folder of images, a .npy or .npz file, a folder of idx files, or a name such as mnist."
+Source = Annotated[str, Argument(help=SOURCE, show_default=False)]
+Sources = Annotated[list[str], Argument(help=SOURCE, show_default=False)]
+Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Backend = Annotated[str, Option(help="auto, reference, cpp or triton.")]
+Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
+Count = Annotated[int, Option("--count", "-n", min=1, max=4096, help="How many images.")]
+Frames = Annotated[int, Option(min=2, max=64, help="Pictures a row.")]
+Teacher = Annotated[bool, Option("--teacher", help="Ask the teacher's experts in place of the student.")]
+Expert = Annotated[int | None, Option(help="Use this expert alone.")]
+Size = Annotated[int, Option(help="Image side: 32, 64 or 128.")]
+Channels = Annotated[int, Option(help="3 for colour, 1 for grey.")]
+FEATURES = "appearance, pixels, or a timm model such as resnet18@64 or inception_v3.tv_in1k."

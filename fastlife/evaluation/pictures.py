@@ -1,0 +1,22 @@
+"""Images laid out as one picture."""
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+
+def grid(images: Tensor, columns: int) -> Image.Image:
+    """NCHW in [0, 1], row by row, with white lines between. Small images are enlarged to 64 pixels."""
+    scale = max(1, 64 // images.shape[2])
+    cells = F.pad(images.repeat_interleave(scale, 2).repeat_interleave(scale, 3), (1, 1, 1, 1), value=1)
+    cells = torch.cat([cells, cells.new_ones(-len(cells) % columns, *cells.shape[1:])]).unflatten(0, (-1, columns))
+    pixels = cells.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
+    return Image.fromarray((255 * pixels.squeeze(2)).round().byte().numpy())
+
+
+def in_pairs(above: Tensor, below: Tensor, columns: int = 12) -> Image.Image:
+    """Rows of `above`, each followed by the same row of `below`."""
+    columns = min(columns, len(above))
+    padded = [torch.cat([x, x.new_ones(-len(x) % columns, *x.shape[1:])]).unflatten(0, (-1, columns)) for x in (above, below)]
+    return grid(torch.stack(padded, 1).flatten(0, 2), columns)

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+from helpers import tasks, taught, tiny
+from skimage.metrics import peak_signal_noise_ratio, structural_similarity
+
+from fastlife import ops
+from fastlife.evaluation import accuracy_matrix, evaluate, interpolation_error, summarise, transfer_curve
+from fastlife.parts.features import pooled
+
+
+def test_metrics_match_scikit_image():
+    learner, test = taught(steps=30), tasks("test")[0][:40]
+    x, y = learner.preprocess(test), learner.reconstruct(test)
+    pairs = list(zip(x.double().numpy(), y.double().numpy(), strict=True))
+    result = evaluate(learner, test, frechet="pixels")
+    assert result["count"] == 40
+    assert result["mse"] == pytest.approx(np.mean([((a - b) ** 2).sum() for a, b in pairs]), rel=1e-5)
+    assert result["psnr"] == pytest.approx(np.mean([peak_signal_noise_ratio(a, b, data_range=1) for a, b in pairs]), rel=1e-5)
+    assert result["ssim"] == pytest.approx(np.mean([structural_similarity(a, b, data_range=1, channel_axis=0) for a, b in pairs]), abs=1e-4)
+    assert result["accuracy"] == np.mean(np.array(learner.predict(test)) == test.labels)
+    assert result["frechet"]["reconstructions"] == pytest.approx(float(ops.frechet_distance(pooled(x), pooled(y))), rel=1e-4)
+    assert "accuracy" not in evaluate(learner, test.pixels)
+
+
+def test_summary_of_an_accuracy_matrix():
+    matrix = [[0.8, 0.99, 0.0], [0.9, 0.7, 0.0], [0.6, 0.7, 0.5]]
+    assert summarise(matrix) == pytest.approx({"average_accuracy": 0.6, "forgetting": 0.15, "backward_transfer": -0.1})
+    found = accuracy_matrix(tiny("finetune"), tasks()[:2], tasks("test")[:2], steps=60)
+    assert found[0, 1] == 0
+    assert summarise(found)["forgetting"] > 0.8
+
+
+def test_transfer_and_interpolation():
+    learner, task = tiny("lgaa"), tasks()[0]
+    fresh, again = transfer_curve(learner, task[:500], steps=80), transfer_curve(learner, task[500:], steps=80)
+    assert len(fresh) == 80
+    assert again[0] < fresh[0] / 2
+    one = task[np.zeros(4, int)]
+    assert interpolation_error(learner, one, one) == pytest.approx(evaluate(learner, one)["mse"], rel=1e-4)

@@ -1,0 +1,239 @@
+import functools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import GROUPS, METHODS, TINY, error, same_weights, tasks, taught, tiny
+from torch import nn
+
+import fastlife
+from fastlife import DivergedError, InputError, ops
+from fastlife.data import scenarios
+from fastlife.evaluation import evaluate
+from fastlife.nn import NETWORKS, Family, grow, networks
+from fastlife.parts.experts import KINDS, GanExpert
+from fastlife.parts.rules import RULES
+from fastlife.training.adam import Adam
+
+SMALL = {"width": 8, "student_width": 8, "classifier_width": 8, "batch": 32, "student_batch": 32, "channels": 1, "latent": 16}
+
+
+@functools.cache
+def after_two_tasks(method):
+    learner = tiny(method, **SMALL)
+    for task in tasks(channels=1)[:2]:
+        learner.learn(task, True, 300)
+    return learner
+
+
+@pytest.mark.parametrize("method", [*METHODS, "lts", "reservoir", "joint"])
+def test_the_first_task_is_kept_where_fine_tuning_forgets_it(method):
+    first, second = tasks("test", channels=1)[:2]
+    kept, lost = (evaluate(after_two_tasks(name), first) for name in (method, "finetune"))
+    assert kept["mse"] < lost["mse"] / 3
+    assert kept["accuracy"] > 0.8 > 0.1 > lost["accuracy"]
+    assert evaluate(after_two_tasks(method), second)["accuracy"] > 0.7
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_experts_samples_and_novelty(method):
+    learner, tests = after_two_tasks(method), tasks("test", channels=1)
+    for expert, test in enumerate(tests[:2]):
+        assert np.mean(np.array(learner.predict_expert(test)) == expert) > 0.95
+        assert abs(learner.sample(200, expert, seed=0).mean() - learner.preprocess(test).mean()) < 0.1
+    assert learner.predict(learner.sample(50, label="Trouser", seed=0)).count("Trouser") > 35
+    assert learner.score(tests[0]).median() < 1.2 < 2 < learner.score(tests[2]).median()
+
+
+def test_the_mixture_chooses_each_images_component():
+    learner = after_two_tasks("gmm")
+    for expert, test in enumerate(tasks("test", channels=1)[:2]):
+        assert set(learner.predict_expert(test, teacher=True)) == {expert}
+        assert error(learner.reconstruct(test, teacher=True), learner.reconstruct(test, expert=expert)) < 1e-5
+        assert evaluate(learner, test, teacher=True)["accuracy"] > 0.8
+        assert set(learner.predict(tasks("test", channels=1)[2], expert=expert)) <= set(GROUPS[expert])
+
+
+def test_withheld_classes_fade_and_the_common_content_has_no_class():
+    first, second, _ = tasks(channels=1)
+    errors = []
+    for withhold in [], ["Trouser"]:
+        learner = tiny("cycle-cvae", **SMALL)
+        learner.learn(first, True, 150)
+        learner.learn(second, True, 100, withhold=withhold)
+        errors.append(evaluate(learner, scenarios.only(first, ["Trouser"]))["mse"])
+    assert errors[1] > 1.3 * errors[0]
+    assert learner.student.decoder[0].in_features == 16 + 4
+    z = torch.randn(3, 16, generator=torch.Generator().manual_seed(0))
+    assert error(learner.common_content(3), learner.decode(torch.cat([z, torch.zeros(3, 4)], 1))) < 1e-6
+
+
+def test_lgaa_learns_from_few_labels():
+    task = tasks(channels=1)[0]
+    learner = tiny("lgaa", **SMALL)
+    learner.learn(task, [label if i < 30 else None for i, label in enumerate(task.labels)], 120)
+    assert evaluate(learner, tasks("test", channels=1)[0])["accuracy"] > 0.85
+    assert [round(mode.weight, 6) > 0 for mode in learner.teacher.modes] == [False, True, True]
+
+
+@pytest.mark.parametrize("method", ["dts", "lgaa"])
+def test_disentangling_holds_the_divergence_near_its_capacity(method):
+    from fastlife.parts.vae import Posterior
+
+    learner, task = tiny(method, **SMALL, disentangle=True), tasks(channels=1)[0]
+    learner.learn(task, steps=200)
+    divergence = Posterior.of(learner.student.encoder(learner.preprocess(task))).divergence(learner.student.centres[0])
+    assert 18 < divergence.mean() < 28
+    assert learner.traverse(task[:1], 3, 5).shape == (3, 5, 1, 32, 32)
+
+
+def test_translation_keeps_the_first_tasks_outputs():
+    learner, (first, second, _) = tiny("gmm", **SMALL), tasks(channels=1)
+    learner.learn(first, targets=scenarios.inverted(first), steps=150)
+    before = learner.translate(first[:50])
+    learner.learn(second, targets=scenarios.mirrored(second), steps=2)
+    assert torch.equal(before, learner.translate(first[:50]))
+    target = 1 - learner.preprocess(first[:50])
+    assert (before - target).square().mean() < (target - target.mean(0)).square().mean() / 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_one_seed_fixes_everything_and_a_saved_run_goes_on_alike(method, preset, tmp_path):
+    settings = {"preset": preset, "features": "pixels", "check_images": 32, "width": 2, "student_width": 2}
+    state = torch.get_rng_state()
+    unbroken = taught(method, count=3, steps=2, **settings)
+    assert torch.equal(state, torch.get_rng_state())
+    torch.manual_seed(1)
+    taught(method, count=2, steps=2, **settings).save(tmp_path)
+    resumed = fastlife.load(tmp_path, device="cpu")
+    resumed.learn(tasks()[2][:300], True, 2)
+    assert same_weights(unbroken, resumed)
+
+
+def test_another_seed_gives_other_weights():
+    assert not same_weights(taught(count=1, seed=1), taught(count=1, seed=2))
+
+
+def test_training_on_the_kernels_follows_the_reference():
+    weights = []
+    for backend in ("cpp", "reference"):
+        with ops.record_backends() as used:
+            learner = taught(backend=backend, steps=5, width=8, student_width=8)
+        assert used >= {backend}
+        weights.append(torch.cat([p.flatten() for p in learner.modules.parameters()]))
+    assert error(*weights) < 2e-3
+
+
+@pytest.mark.parametrize(("size", "channels"), [(32, 1), (64, 3), (128, 1)])
+def test_sizes(size, channels):
+    learner, images = taught(size=size, channels=channels, steps=2, count=1), tasks("test")[0].pixels[:5]
+    z = learner.encode(images)
+    assert (z.shape, z.dtype) == ((5, TINY["latent"]), torch.float32)
+    assert learner.decode(z).shape == learner.sample(5).shape == (5, channels, size, size)
+    assert error(learner.decode(z), learner.reconstruct(images)) < 1e-6
+    assert error(learner.interpolate(images[:2], images[2:4], 3)[:, ::2].transpose(0, 1).flatten(0, 1), learner.decode(z[:4])) < 1e-6
+
+
+def test_labels_grow_and_come_back_as_written(tmp_path):
+    learner, images = tiny(), tasks()[0][:40]
+    learner.learn(images, ["b", "007", 7, "=x", -1] * 8, 2)
+    learner.learn(tasks()[1][:40], steps=2)
+    learner.learn(images, np.array(["7", "new", "猫", "z"] * 10), 2)
+    learner.save(tmp_path)
+    assert fastlife.load(tmp_path).labels == [-1, 7, "007", "=x", "b", "new", "z", "猫"]
+    assert set(learner.predict(images)) <= set(learner.labels)
+
+
+def test_adam_is_torchs_and_its_state_survives_growth(where):
+    backend, device = where
+    ours, theirs = nn.Linear(5, 2).to(device), nn.Linear(5, 2).to(device)
+    theirs.load_state_dict(ours.state_dict())
+    adam, stock, x = Adam(dict(ours.named_parameters()), 0.1, (0.5, 0.9), backend), torch.optim.Adam(theirs.parameters(), 0.1, (0.5, 0.9)), torch.randn(9, 5, device=device)
+    history = []
+    for rates in adam.schedule(torch.ones(4), 1 / torch.arange(1, 5)):
+        adam.rates.copy_(rates)
+        adam.minimise(ours(x).square().sum())
+        stock.zero_grad()
+        theirs(x).square().sum().backward()
+        stock.step()
+        history.append(theirs.weight.detach().clone())
+    assert error(ours.weight, theirs.weight) < 1e-5
+    adam.release()
+    assert error(ours.weight, torch.stack(history).mean(0)) < 1e-5
+    grow(ours, inputs=6, outputs=3)
+    grown = Adam(dict(ours.named_parameters()), 0.1, (0.5, 0.9), backend)
+    grown.restore(adam.state())
+    assert error(grown.state()["weight"][1, :2, :5], stock.state[theirs.weight]["exp_avg_sq"]) < 1e-5
+    assert not grown.state()["weight"][:, 2:].any()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_four_identical_images_in_batches_of_four(method):
+    learner = tiny(method, batch=4, student_batch=4)
+    for value in (0, 255, 0):
+        learner.learn(np.full((4, 9, 9), value, np.uint8), [1] * 4, 20)
+    assert len(learner.teacher.ids) == 2
+    assert all(tensor.isfinite().all() for tensor in learner.snapshot()[1].values())
+
+
+def test_a_failed_task_leaves_the_learner_as_it_was():
+    learner, twin = taught(count=1), taught(count=1)
+
+    def interrupt(event):
+        if event["event"] == "step":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        learner.learn(tasks()[1], True, 30, callbacks=[interrupt])
+    learner.config = replace(learner.config, learning_rate=1e6)
+    with pytest.raises(DivergedError, match="earlier state is kept"):
+        learner.learn(tasks()[1], True, 60)
+    assert same_weights(learner, twin)
+    assert (learner.labels, len(learner.tasks)) == (twin.labels, 1)
+
+
+def test_replay_follows_the_number_of_tasks_that_an_expert_holds():
+    learner, (first, second, _) = tiny(), tasks()
+    for task in (first[:300], second[:300], first[300:600], first[600:]):
+        learner.learn(task, steps=1)
+    replay = learner.replay(learner.teacher.weights())
+    assert (learner.teacher.table().expert[replay.modes(4000)] == 0).float().mean() == pytest.approx(0.75, abs=0.03)
+
+
+def test_users_add_a_rule_an_expert_and_a_network(monkeypatch, tmp_path):
+    monkeypatch.setitem(RULES, "bright", lambda check: dict.fromkeys(check.domains, check.pixels.mean() / 255))
+    monkeypatch.setitem(KINDS, "mine", type("Mine", (GanExpert,), {}))
+    smooth = Family(lambda *shape: networks.mlp_reader(*shape).insert(2, nn.GELU()), networks.mlp_writer)
+    monkeypatch.setitem(NETWORKS, "smooth", smooth)
+    taught(count=3, rule="bright", threshold=0.5, expert="mine", network="smooth").save(tmp_path)
+    assert [task["decision"] for task in fastlife.load(tmp_path).tasks] == ["expand", "expand", "reuse"]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fastlife.create("dtss"), "did you mean dts"),
+        (lambda: fastlife.create(sise=32), "did you mean size"),
+        (lambda: fastlife.create(size=28), "one of 32, 64, 128"),
+        (lambda: fastlife.create(batch="64"), "of type int"),
+        (lambda: fastlife.create(threshold=float("nan")), "must be from"),
+        (lambda: fastlife.create(rule="fid"), "unknown rule"),
+        (lambda: fastlife.create(device="cuda:99"), "no GPU"),
+        (lambda: fastlife.create("joint", preset="paper"), "no paper preset"),
+        (lambda: tiny().encode(tasks()[0]), "nothing has been learnt"),
+        (lambda: tiny().learn(tasks()[0][:3]), "at least 4"),
+        (lambda: tiny().learn(tasks()[0], steps=0), "steps must be"),
+        (lambda: tiny().learn(tasks()[0], targets=tasks()[0]), "use method gmm"),
+        (lambda: tiny("cycle-cvae").learn(tasks()[0]), "needs a label"),
+        (lambda: taught(count=1).decode(torch.zeros(2, 3)), r"give \[n, 8\]"),
+        (lambda: taught(count=1).sample(1, expert=4), "no expert 4"),
+        (lambda: taught(count=1).sample(1, label="Bag"), "has not been learnt"),
+        (lambda: taught(count=1).reconstruct(tasks()[0], teacher=True), "only VAE experts"),
+        (lambda: taught(count=1).translate(tasks()[0]), "no translation"),
+    ],
+)
+def test_errors_name_the_cure(call, message):
+    with pytest.raises(InputError, match=message):
+        call()

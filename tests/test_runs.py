@@ -1,0 +1,187 @@
+"""The run folder survives anything."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import METHODS, TINY, python, same_weights, tasks, taught, tiny
+
+import fastlife
+from fastlife import InputError
+from fastlife.data.images import join
+from fastlife.methods.learner import Session
+from fastlife.methods.resumable import learn_into
+from fastlife.runs import RunFolder
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def command(run, sources, *options):
+    settings = [word for name, value in TINY.items() for word in ("--set", f"{name}={value}")]
+    return ["-m", "fastlife", "learn", run, *sources, "--labels", "--device", "cpu", *settings, *options]
+
+
+@pytest.fixture
+def sources(tmp_path):
+    for i, task in enumerate(tasks()[:2]):
+        np.savez(tmp_path / f"{i}.npz", x=task.pixels, y=task.labels)
+    return [tmp_path / "0.npz", tmp_path / "1.npz"]
+
+
+@pytest.mark.parametrize("method", ["dts", "cgkd"])
+def test_real_kills_end_in_the_weights_of_an_unbroken_run(tmp_path, sources, method):
+    options = ["--method", method, "--steps", 90, "--set", "memory=512", "--checkpoint-seconds", 0.05]
+    assert python(*command(tmp_path / "unbroken", sources, *options)).returncode == 0
+    folder, resumed = RunFolder(tmp_path / "broken"), command(tmp_path / "broken", sources, *options)
+
+    def reached():
+        pending = folder.manifest()["pending"] if folder.exists() else None
+        return pending and pending["progress"] and (pending["task"], pending["position"], pending["progress"]["steps"])
+
+    for number, later in [(signal.SIGKILL, False), (signal.SIGINT, False), (signal.SIGKILL, True)]:
+        before = reached()
+        process = subprocess.Popen([sys.executable, *map(str, resumed)], stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
+        while (now := reached()) in (None, before) or (later and now[:2] == (0, 0)):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.003)
+        process.send_signal(number)
+        assert "Traceback" not in process.communicate()[1]
+        assert process.returncode == (130 if number == signal.SIGINT else -number)
+        fastlife.load(folder.path)
+    assert "resuming" in python(*resumed).stderr
+    assert same_weights(fastlife.load(folder.path), fastlife.load(tmp_path / "unbroken"))
+    assert len(fastlife.load(folder.path).tasks) == 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_full_disk_at_any_write_loses_nothing(tmp_path, monkeypatch, method):
+    work = [task[:300] for task in tasks()]
+    work = [join(work)] if method == "cgkd" else work
+
+    def attempt(run):
+        learner = fastlife.load(run, device="cpu") if RunFolder(run).exists() else tiny(method, max_experts=2)
+        with RunFolder(run).locked(create=True) as folder:
+            learn_into(folder, learner, work, Session(2), interval=0)
+        return learner
+
+    expected, sync = attempt(tmp_path / "unbroken"), os.fsync
+    for allowed in range(200):
+        left = iter(range(allowed))
+
+        def failing(descriptor, left=left):
+            if next(left, None) is None:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            sync(descriptor)
+
+        monkeypatch.setattr(os, "fsync", failing)
+        try:
+            attempt(tmp_path / "run")
+            break
+        except OSError:
+            if RunFolder(tmp_path / "run").exists() and not RunFolder(tmp_path / "run").manifest()["pending"]:
+                break
+    assert allowed > 8
+    assert same_weights(fastlife.load(tmp_path / "run"), expected)
+
+
+def test_a_second_writer_is_refused(tmp_path, sources):
+    taught(count=1).save(tmp_path / "run")
+    with RunFolder(tmp_path / "run").locked():
+        result = python(*command(tmp_path / "run", sources))
+        assert len(fastlife.load(tmp_path / "run").tasks) == 1
+    assert result.returncode == 1
+    assert "another process is writing" in result.stderr
+
+
+def test_damage_and_newer_formats_are_named(tmp_path):
+    taught(count=1).save(tmp_path)
+    (state,), manifest = tmp_path.glob("state-*"), tmp_path / "run.json"
+    text, data = manifest.read_text(), bytearray(state.read_bytes())
+    for changed, message in (text.replace("Trouser", "Trousex"), "run.json is damaged"), (text[:99], "damaged"), (text.replace('"format": 1', '"format": 7'), "format 7"):
+        manifest.write_text(changed)
+        with pytest.raises(InputError, match=message):
+            fastlife.load(tmp_path)
+    manifest.write_text(text)
+    data[-5] ^= 1
+    state.write_bytes(data)
+    with pytest.raises(InputError, match=f"{state.name} is missing or fails its checksum"):
+        fastlife.load(tmp_path)
+
+
+def test_nothing_else_is_ever_overwritten(tmp_path):
+    learner = taught(count=1)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "notes.txt").write_text("keep")
+    learner.save(tmp_path / "run")
+    stale = fastlife.load(tmp_path / "run")
+    learner.learn(tasks()[1], steps=1)
+    learner.save(tmp_path / "run")
+    shutil.copytree(tmp_path / "run", tmp_path / "no manifest", ignore=shutil.ignore_patterns("run.json"))
+    for who, where in (learner, "mine"), (learner, "mine/notes.txt"), (learner, "no manifest"), (tiny(), "run"), (stale, "run"):
+        with pytest.raises(InputError, match=r"not a fastlife run|does not continue"):
+            who.save(tmp_path / where)
+    assert [file.name for file in (tmp_path / "mine").iterdir()] == ["notes.txt"]
+    assert same_weights(learner, fastlife.load(tmp_path / "run"))
+
+
+@pytest.mark.parametrize("method", ["dts", "cgkd"])
+def test_undo(tmp_path, method):
+    learner = tiny(method, memory=512)
+    with RunFolder(tmp_path).locked(create=True) as folder:
+        learn_into(folder, learner, [tasks()[0]], Session(2))
+        before, names = fastlife.load(tmp_path), {file.name for file in tmp_path.glob("state-*")}
+        learn_into(folder, learner, [tasks()[1]], Session(2))
+        assert folder.undo() == [tasks()[1].name]
+        with pytest.raises(InputError, match="nothing to undo"):
+            folder.undo()
+    assert same_weights(before, fastlife.load(tmp_path))
+    assert {file.name for file in tmp_path.glob("state-*")} < names
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_run_holds_no_image_and_does_not_grow_with_the_data(tmp_path, method):
+    sizes, task = [], tasks()[0]
+    for copies in (1, 10):
+        learner = tiny(method)
+        learner.learn(join([task] * copies), True, 3)
+        learner.save(tmp_path / str(copies))
+        sizes.append(sum(file.stat().st_size for file in (tmp_path / str(copies)).iterdir()))
+        assert all(t.dtype != torch.uint8 and not {1000, 10_000, 5000} & set(t.shape) for t in learner.snapshot()[1].values())
+    assert sizes[1] == pytest.approx(sizes[0], rel=0.03)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_format_1_opens_whole_and_goes_on(tmp_path, method):
+    shutil.copytree(FIXTURES / "format-1" / method, tmp_path / "run")
+    learner, expected = fastlife.load(tmp_path / "run", device="cpu"), json.loads((FIXTURES / "format-1" / "expected.json").read_text())[method]
+    images = tasks("test")[0][:2]
+    assert [task["decision"] for task in learner.tasks] == ["expand", "expand"]
+    assert learner.labels == expected["labels"]
+    np.testing.assert_allclose(learner.encode(images), expected["latent"], atol=1e-4)
+    np.testing.assert_allclose(learner.reconstruct(images).mean((1, 2)), expected["columns"], atol=1e-4)
+    np.testing.assert_allclose(learner.score(images), expected["score"], rtol=1e-3)
+    assert learner.learn(tasks("test")[1], True, 2)["expert"] == 1
+    learner.save(tmp_path / "run")
+
+
+@pytest.mark.parametrize("method", ["dts", "cgkd", "lgaa"])
+def test_two_processes_match_one(tmp_path, sources, method):
+    options = ["--method", method, "--steps", 6, "--set", "batch=32", "--set", "student_batch=32", "--json"]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    one = python(*command(tmp_path / "one", sources, *options))
+    two = python(*launcher, *command(tmp_path / "two", sources, *options), env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert two.returncode == 0, two.stderr
+    first, second = (json.loads(result.stdout)["tasks"] for result in (one, two))
+    assert [task["decision"] for task in second] == ["expand", "expand"]
+    assert second[1]["scores"] == pytest.approx(first[1]["scores"], rel=1e-6)
+    a, b = (torch.cat([p.flatten() for p in fastlife.load(tmp_path / name).modules.parameters()]) for name in ("one", "two"))
+    assert (a - b).norm() < 1e-3 * a.norm()
