@@ -99,16 +99,18 @@ template <bool Transposed = false>
 void down(const Conv& s, const float* big, const float* weight, const Epilogue& epilogue, float* small) {
   const Int depth = s.kh * s.kw * s.C, strips = ceil_div(s.K, kColumns);
   const auto blocks = ExpertBlocks{s, s.h * s.w, kRows}.balance(strips);
-  run(s.threads, blocks.count() * strips, kScratch, [&](Int task, float* a) {
+  run_grid(s.threads, blocks.count(), strips, kScratch, [&](Int index, Int strip, float* a) {
     float *b = a + kRows * kPitch, *c = b + kDepth * kColumns;
     Int expert;
-    const Range rows = blocks.find(task / strips, expert), ks = block(s.K, kColumns, task % strips);
+    const Range rows = blocks.find(index, expert), ks = block(s.K, kColumns, strip);
     const float* w = weight + expert * s.K * depth;
     for (Int d = 0; d < depth; d += kDepth) {
       const Int n = min(kDepth, depth - d);
       gather_patches(s, big, rows, {d, d + n}, a, kPitch);
       if (Transposed) pack(b, kColumns, w + d * s.K + ks.begin, s.K, n, ks.size());
       else transpose(b, kColumns, w + ks.begin * depth + d, depth, ks.size(), n);
+      for (Int r = 0; Transposed && strip + 1 < strips && r < n; ++r)  // short, distant rows defeat the hardware's prefetch
+        for (Int j = ks.end; j < min(s.K, ks.end + kColumns); j += 16) __builtin_prefetch(w + (d + r) * s.K + j, 0, 2);
       multiply<float>({a, kPitch, 1, b, kColumns, c, kColumns, n, d > 0}, rows.size(), ks.size());
     }
     write_small(s, c, rows, ks, epilogue, expert, small);

@@ -19,13 +19,14 @@ bool pack_panels(const Matrix m, Range rows, Range columns, double* __restrict o
     const Int n = min(kPanel, columns.end - c);
     double shift[kPanel] = {};
     for (Int j = 0; m.shift && j < n; ++j) shift[j] = m.shift[c + j];
-    for (Int r = 0; r < rows.size(); ++r) {
-      const T* from = static_cast<const T*>(m.data) + (rows.begin + r) * m.row_stride + c * m.column_stride;
-      double* to = out + r * kPanel;
-      if (m.column_stride == 1 && n == kPanel)
-        for (Int j = 0; j < kPanel; ++j) to[j] = from[j] - shift[j];
-      else
-        for (Int j = 0; j < kPanel; ++j) to[j] = j < n ? from[j * m.column_stride] - shift[j] : 0.0;
+    const T* corner = static_cast<const T*>(m.data) + rows.begin * m.row_stride + c * m.column_stride;
+    if (m.column_stride == 1 && n == kPanel) {
+      for (Int r = 0; r < rows.size(); ++r)
+        for (Int j = 0; j < kPanel; ++j) out[r * kPanel + j] = corner[r * m.row_stride + j] - shift[j];
+    } else {
+      for (Int j = 0; j < kPanel; ++j)
+        for (Int r = 0; r < rows.size(); ++r)
+          out[r * kPanel + j] = j < n ? corner[r * m.row_stride + j * m.column_stride] - shift[j] : 0.0;
     }
     for (Int i = 0; !any && i < rows.size() * kPanel; ++i) any = out[i] != 0.0;
   }

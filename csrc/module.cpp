@@ -4,12 +4,14 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <memory>
 #include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "api.h"
+#include "memory.h"
 
 namespace py = pybind11;
 
@@ -18,12 +20,9 @@ namespace fastlife {
 extern const Kernels portable, avx2, avx512;
 
 void* workspace(std::size_t bytes) {
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  thread_local std::vector<Line> memory;
-  if (memory.size() <= bytes / 64) memory = std::vector<Line>(bytes / 64 + 1);
-  return memory.data();
+  thread_local std::unique_ptr<Block> block;
+  if (!block || block->size < bytes) block = std::make_unique<Block>(bytes);
+  return block->data;
 }
 
 namespace {
@@ -62,6 +61,16 @@ const T* data(const py::array& a, const char* name, std::initializer_list<Int> s
 float* writable(py::array& a) { return static_cast<float*>(a.mutable_data()); }
 
 void require_threads(int threads) { require(threads >= 1 && threads <= 4096, "threads", "must be from 1 to 4096"); }
+
+py::array empty(const std::vector<Int>& shape) {
+  static Pool& pool = *new Pool;  // never destroyed: arrays may outlive the module
+  double size = sizeof(float);
+  for (Int extent : shape) size *= double(std::max<Int>(extent, 0));
+  require(size < 1e15, "shape", "is too large");
+  Block* block = pool.take(std::max(std::size_t(size), sizeof(float)));
+  const py::capsule owner(block, [](void* given) { pool.give_back(static_cast<Block*>(given)); });
+  return py::array_t<float>(shape, static_cast<float*>(block->data), owner);
+}
 
 // A checked convolution, with its samples sorted by expert.
 struct Problem {
@@ -167,6 +176,7 @@ void gram(py::array a, Optional b, Optional shift, py::array out, int threads) {
 
 PYBIND11_MODULE(_native, m) {
   using namespace fastlife;
+  m.def("empty", empty);
   m.def("down", convolve<false>);
   m.def("up", convolve<true>);
   m.def("weight_gradient", weight_gradient);

@@ -78,6 +78,16 @@ void run(int threads, Int count, Int scratch_size, Task task) {
   run_in(static_cast<T*>(workspace(threads * scratch_size * sizeof(T))), threads, count, scratch_size, task);
 }
 
+// Runs task(block, strip, scratch) over a grid. Where there are blocks enough, one thread takes all strips of
+// a block in a row: they read the same input, and neighbouring parts of the weights and the output.
+template <class Task>
+void run_grid(int threads, Int blocks, Int strips, Int scratch_size, Task task) {
+  const Int together = blocks % threads == 0 || blocks >= 8 * threads ? strips : 1;
+  run(threads, blocks * strips / together, scratch_size, [&](Int index, float* scratch) {
+    for (Int i = 0; i < together; ++i) task(index % blocks, index / blocks + i, scratch);
+  });
+}
+
 // A sum over `parts` that fills out[size]: task(index, part, that part's own output, scratch).
 // The parts are added in a fixed order, so results repeat exactly.
 template <class Task>

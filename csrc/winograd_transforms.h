@@ -14,17 +14,17 @@ struct Big {
   static constexpr int size = 5;
   static FL_INLINE void forward(const V* d, V* m) {
     const V t = d[3] - d[1];
-    m[0] = 2.f * (d[0] - d[2]) + t;
-    m[1] = d[1] + d[2] - t;
-    m[2] = 3.f * (d[2] - d[1]) - t;
-    m[3] = t;
+    m[0] = d[0] - d[2] + 0.5f * t;
+    m[3] = (1.f / 6) * t;
+    m[1] = 0.5f * (d[1] + d[2] - t);
+    m[2] = 0.5f * (d[2] - d[1]) - m[3];
     m[4] = d[4] - d[2] - 2.f * t;
   }
   static FL_INLINE void adjoint(const V* m, V* d) {
-    d[0] = 2.f * m[0];
-    d[3] = m[0] - m[1] - m[2] + m[3] - 2.f * m[4];
-    d[1] = m[1] - 3.f * m[2] - d[3];
-    d[2] = m[1] + 3.f * m[2] - m[4] - d[0];
+    d[0] = m[0];
+    d[3] = 0.5f * (m[0] - m[1]) + (1.f / 6) * (m[3] - m[2]) - 2.f * m[4];
+    d[1] = 0.5f * (m[1] - m[2]) - d[3];
+    d[2] = 0.5f * (m[1] + m[2]) - (m[4] + m[0]);
     d[4] = m[4];
   }
 };
@@ -50,16 +50,10 @@ struct Small {
 
 struct Weight {
   static constexpr int size = 2;
-  static FL_INLINE void forward(const V* w, V* m) {
-    m[0] = 0.5f * w[0];
-    m[1] = m[0] + 0.5f * w[1];
-    m[2] = (1.f / 6) * (w[0] - w[1]);
-    m[3] = m[2] + 0.5f * w[1];
-    m[4] = w[1];
-  }
+  static constexpr float points[4] = {0, 1, -1, 2};  // forward, w[0] + point * w[1], and w[1] at infinity
   static FL_INLINE void adjoint(const V* m, V* w) {
-    w[0] = 0.5f * (m[0] + m[1]) + (1.f / 6) * (m[2] + m[3]);
-    w[1] = 0.5f * m[1] - (1.f / 6) * m[2] + (1.f / 3) * m[3] + m[4];
+    w[0] = m[0] + m[1] + m[2] + m[3];
+    w[1] = m[1] - m[2] + 2.f * m[3] + m[4];
   }
 };
 

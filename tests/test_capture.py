@@ -13,7 +13,7 @@ from fastlife.methods.learner import Session
 from fastlife.training.loop import Stepper
 
 # These wait for the device, or copy from the host.
-WAITING = ("_local_scalar_dense", "item", "nonzero", "unique", "masked_select", "is_nonzero", "equal", "lift_fresh", "bincount")
+WAITING = ("_local_scalar_dense", "item", "nonzero", "unique", "masked_select", "is_nonzero", "equal", "bincount")
 
 
 class Trace(TorchDispatchMode):

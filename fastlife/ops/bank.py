@@ -76,5 +76,8 @@ def _stack(stages: tuple[Stage, ...]) -> Stage:
     biases = [stage.bias for stage in stages if stage.bias is not None]
     up = first.up
     if not up and (*first.input[:2], *weight.shape[2:4], first.pad) == (1, 1, 1, 1, 0):
-        up, weight = True, weight.transpose(1, 4).contiguous()  # `up` reads a linear layer's weights in order
+        up, weight = True, weight.transpose(1, 4)  # `up` reads a linear layer's weights in order
+    if weight.is_cpu and weight.dtype == torch.float32:  # in huge pages, where the system has them
+        weight = backends.kernels("cpp").empty(weight, weight.shape, weight.dtype).copy_(weight)
+    weight = weight.contiguous()
     return dataclasses.replace(first, up=up, weight=weight, bias=torch.cat(biases) if biases else None)

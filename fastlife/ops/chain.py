@@ -42,13 +42,13 @@ class Chain:
         """The input and each stage's output, or only the last without `keep`."""
         values = [x]
         for stage in self.stages:
-            out = x.new_empty(len(x), *stage.output, dtype=self.dtype if stage is self.stages[-1] else self.hidden)
+            out = self.kernels.empty(x, (len(x), *stage.output), self.dtype if stage is self.stages[-1] else self.hidden)
             self.convolve(stage, values[-1], out, Epilogue(stage.bias, stage.activation, stage.slope), expert)
             values = [*values, out] if keep else [out]
         return values
 
     def adjoint(self, stage: Stage, signal: Tensor, dtype: torch.dtype, epilogue: Epilogue) -> Tensor:
-        out = signal.new_empty(len(signal), *stage.input, dtype=dtype)
+        out = self.kernels.empty(signal, (len(signal), *stage.input), dtype)
         signal = signal.view(len(signal), *stage.output)
         self.kernels.convolve(not stage.up, signal, stage.weight, out, stage.stride, stage.pad, epilogue, None)
         return out

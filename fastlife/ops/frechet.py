@@ -105,6 +105,7 @@ class FrechetIndex:
 
     def _read(self, x: Features) -> Gaussian:
         gaussian = Gaussian(x, self._backend)
+        gaussian.factor = gaussian.factor.contiguous()  # it is read many times, and this order is quickest
         if self._sets:
             gaussian.require_like(self._sets[0])
         return gaussian

@@ -89,7 +89,7 @@ def closed_form(
     """
     n = len(real)
     _check_outputs(math.prod(chain.plan.output), condition)
-    batch = real.new_empty(3, n, *chain.plan.input)
+    batch = chain.kernels.empty(real, (3, n, *chain.plan.input), real.dtype)
     images = batch.permute(0, 1, 4, 2, 3) if real.ndim == 4 else batch.view(3, *real.shape)
     images[0], images[1] = real, fake
     torch.lerp(images[1], images[0], mix, out=images[2])

@@ -15,6 +15,10 @@ def _nchw(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.permute(0, 3, 1, 2).to(dtype)
 
 
+def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return like.new_empty(shape, dtype=dtype)
+
+
 def convolve(
     up: bool, x: Tensor, weight: Tensor, out: Tensor, stride: int, pad: int, epilogue: Epilogue, expert: Tensor | None
 ) -> None:

@@ -4,6 +4,7 @@ from numpy.typing import NDArray
 
 _Array = NDArray[Any]
 
+def empty(shape: tuple[int, ...], /) -> _Array: ...
 def down(
     x: _Array,
     weight: _Array,

@@ -1,5 +1,6 @@
 """Tensors to and from the C++ module, which checks every shape and index itself."""
 
+import math
 from typing import Any
 
 import torch  # first, so that the module finds PyTorch's OpenMP runtime and shares its threads
@@ -12,6 +13,11 @@ def _array(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.numpy(force=True)
 
 
+def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Large tensors come from a pool, whose pages are already mapped."""
+    return torch.from_numpy(_native.empty(shape)) if math.prod(shape) >= 2**15 else like.new_empty(shape, dtype=dtype)
+
+
 def convolve(
     up: bool, x: Tensor, weight: Tensor, out: Tensor, stride: int, pad: int, epilogue: Epilogue, expert: Tensor | None
 ) -> None:
@@ -22,7 +28,7 @@ def convolve(
 
 
 def weight_gradient(big: Tensor, small: Tensor, kernel: tuple[int, int], stride: int, pad: int) -> Tensor:
-    out = big.new_empty(1, small.shape[3], *kernel, big.shape[3])
+    out = empty(big, (1, small.shape[3], *kernel, big.shape[3]), big.dtype)
     _native.weight_gradient(_array(big), _array(small), _array(out), stride, pad, torch.get_num_threads())
     return out
 

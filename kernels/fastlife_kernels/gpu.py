@@ -33,6 +33,10 @@ def _half(*tensors: Tensor) -> bool:
     return any(t.dtype == torch.bfloat16 for t in tensors)
 
 
+def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return like.new_empty(shape, dtype=dtype)
+
+
 def convolve(
     up: bool, x: Tensor, weight: Tensor, out: Tensor, stride: int, pad: int, epilogue: Epilogue, expert: Tensor | None
 ) -> None:
