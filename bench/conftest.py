@@ -36,12 +36,18 @@ def compare(benchmark):
 
 def pytest_terminal_summary(terminalreporter, config):
     for row in ROWS:
-        verdict = "" if row["target"] is None else f"target {row['target']}x {'met' if row['ratio'] >= row['target'] else 'MISSED'}"
+        verdict = (
+            ""
+            if row["target"] is None
+            else f"target {row['target']}x {'met' if row['ratio'] >= row['target'] else 'MISSED'}"
+        )
         stock = f"{row['stock_ms'][row['fastest_stock']]:.3f} ms ({row['fastest_stock']})"
         terminalreporter.write_line(f"{row['case']}: {row['ms']:.3f} ms against {stock}, {row['ratio']:.2f}x {verdict}")
     if path := config.getoption("--table"):
         path.parent.mkdir(parents=True, exist_ok=True)
-        results = {name: metadata.version(name) for name in ("torch", "triton", "onnxruntime")} | {"python": platform.python_version()}
+        results = {name: metadata.version(name) for name in ("torch", "triton", "onnxruntime")} | {
+            "python": platform.python_version()
+        }
         if tests := config.getoption("--tests"):
             counts = ElementTree.parse(tests).getroot()[0].attrib
             results["tests"] = {key: int(counts[key]) for key in ("tests", "failures", "errors", "skipped")}

@@ -41,17 +41,23 @@ def test_critic_step(compare, width, size):
     compare(cases.critic_step(width, size), 2)
 
 
-@pytest.mark.parametrize("shape", [(32, 32, 1, 3), (32, 32, 256, 3), (48, 32, 17, 3), (80, 32, 100, 1), (128, 32, 1, 3)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(32, 32, 1, 3), (32, 32, 256, 3), (48, 32, 17, 3), (80, 32, 100, 1), (128, 32, 1, 3)], ids=str
+)
 def test_critic_step_on_other_shapes(compare, shape):
     compare(cases.critic_step(*shape), 2)
 
 
-@pytest.mark.parametrize(("groups", "target"), [([4] * 16, 3), ([64] * 8, 2), (RAGGED, 2)], ids=["16x4", "8x64", "ragged"])
+@pytest.mark.parametrize(
+    ("groups", "target"), [([4] * 16, 3), ([64] * 8, 2), (RAGGED, 2)], ids=["16x4", "8x64", "ragged"]
+)
 def test_experts_forward(compare, groups, target):
     compare(cases.experts_forward(groups, compiled=True), target)
 
 
-@pytest.mark.parametrize("shape", [([1], 32, 32, 3), ([32] * 8, 48, 32, 1), ([4] * 16, 64, 32, 3), (RAGGED, 32, 64, 3)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [([1], 32, 32, 3), ([32] * 8, 48, 32, 1), ([4] * 16, 64, 32, 3), (RAGGED, 32, 64, 3)], ids=str
+)
 def test_experts_forward_on_other_shapes(compare, shape):
     compare(cases.experts_forward(*shape), 2)
 

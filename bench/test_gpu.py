@@ -12,7 +12,9 @@ def test_training_step(compare):
     compare(cases.training_step(device=CUDA, compiled=True), 1.5)
 
 
-@pytest.mark.parametrize("settings", [{"size": 64, "width": 64, "student_width": 64}, {"batch": 256, "student_batch": 256}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"size": 64, "width": 64, "student_width": 64}, {"batch": 256, "student_batch": 256}], ids=str
+)
 def test_training_step_on_other_shapes(compare, settings):
     compare(cases.training_step(device=CUDA, **settings), 1.5)
 

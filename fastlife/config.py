@@ -29,11 +29,11 @@ class Config:
     seed: int = _number(0, 0, 2**63 - 1)
 
     # Training
-    epochs: float = _number(40.0, 0.001, 10_000)
+    epochs: float = _number(10.0, 0.001, 10_000)
     min_steps: int = _number(1000, 1, 10**7)
-    max_steps: int = _number(6000, 1, 10**7)
+    max_steps: int = _number(4000, 1, 10**7)
     batch: int = _number(64, 2, 4096)
-    student_batch: int = _number(64, 2, 4096)
+    student_batch: int = _number(128, 2, 4096)
     learning_rate: float = _number(2e-3, 1e-8, 1e6)
     expert_learning_rate: float = _number(1e-3, 1e-8, 1e6)
     critic_learning_rate: float = _number(1e-3, 1e-8, 1e6)
@@ -74,12 +74,13 @@ class Config:
     gumbel: bool = False
     disentangle: bool = False
     augment: float = _number(1.0, 0, 4)
+    echo: float = _number(0.75, 0, 1)
     distil: float = _number(0.5, 0, 1)
-    min_new_share: float = _number(0.25, 0, 1)
+    min_new_share: float = _number(0.5, 0, 1)
 
     # One method each
     memory: int = _number(8192, 512, 10**6)  # cgkd
-    updates_per_batch: float = _number(6.0, 0.01, 10**4)  # cgkd
+    updates_per_batch: float = _number(4.0, 0.01, 10**4)  # cgkd
     unlabelled_weight: float = _number(1.0, 0, 1e4)  # lgaa
     cycle_weight: float = _number(1.0, 0, 1e4)  # cycle-cvae
     memory_weight: float = _number(1.0, 0, 1e4)  # cycle-cvae
@@ -101,10 +102,10 @@ class Call:
 
 # The thesis's training and networks, which its four methods share.
 _THESIS = {
-    "epochs": 20.0, "min_steps": 1, "max_steps": 10**7, "learning_rate": 2e-4, "expert_learning_rate": 2e-4, "critic_learning_rate": 2e-4,
-    "schedule": False, "network": "thesis", "latent": 100, "expert_latent": 100, "kl_weight": 1.0,
-    "expert_kl_weight": 1.0, "penalty": 10.0, "prior": "zero", "augment": 0.0, "distil": 0.0, "min_new_share": 0.0,
-    "student_batch": 128, "max_experts": 4096,
+    "epochs": 20.0, "min_steps": 1, "max_steps": 10**7, "schedule": False,
+    "learning_rate": 2e-4, "expert_learning_rate": 2e-4, "critic_learning_rate": 2e-4,
+    "network": "thesis", "latent": 100, "expert_latent": 100, "kl_weight": 1.0, "expert_kl_weight": 1.0,
+    "prior": "zero", "augment": 0.0, "distil": 0.0, "echo": 0.0, "min_new_share": 0.0, "max_experts": 4096,
 }  # fmt: skip
 _INCEPTION = {"features": "inception_v3.tv_in1k", "conditional": False, "solvers": True}
 _SEES_BOTH = {"decoder_sees_expert": True, "decoder_sees_label": True}
@@ -130,12 +131,14 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
     "lgaa": (
         _NO_TEACHER | _SEES_BOTH | {"prior": "zero", "kl_weight": 0.5},
         _THESIS | {
-            "rule": "always", "latent": 256, "gumbel": True, "learning_rate": 1e-3, "expert_learning_rate": 1e-3, "critic_learning_rate": 1e-3,
-            "student_batch": 64,
+            "rule": "always", "latent": 256, "gumbel": True, "student_batch": 64, "conditional": False,
+            "learning_rate": 1e-3, "expert_learning_rate": 1e-3, "critic_learning_rate": 1e-3,
         },
     ),
     "cycle-cvae": (
-        _NO_TEACHER | {"decoder_sees_label": True, "prior": "zero", "latent": 32, "kl_weight": 0.5, "cycle_weight": 0.1},
+        _NO_TEACHER | {
+            "decoder_sees_label": True, "prior": "zero", "latent": 32, "cycle_weight": 0.1, "student_batch": 64,
+        },
         _THESIS | {
             "network": "mlp", "student_width": 32, "latent": 2, "likelihood": "bernoulli", "learning_rate": 1e-3,
             "cycle_weight": 1.0,
@@ -153,7 +156,9 @@ _THRESHOLDS = {"frechet": 0.1, "kfd": 150.0, "se": 50.0, "elbo": 180.0, "kiam": 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     known = list(known)
     near = difflib.get_close_matches(str(name), known, 1, 0.5 if len(known) < 12 else 0)
-    return InputError(f"unknown {kind} {name!r}; " + (f"did you mean {near[0]}?" if near else f"use {', '.join(known)}"))
+    return InputError(
+        f"unknown {kind} {name!r}; " + (f"did you mean {near[0]}?" if near else f"use {', '.join(known)}")
+    )
 
 
 def checked(options: Mapping[str, Any], kind: Any = Config, others: Any = Config) -> dict[str, Any]:

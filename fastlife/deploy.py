@@ -46,10 +46,11 @@ def _layers(network: nn.Module | None, x: Tensor) -> list[graph.Layer]:
         stages = [] if network is None else plan(network, x).stages
     except NotPlain as reason:
         raise InputError(f"only networks of plain layers can be exported, and {reason}") from None
-    return [
-        graph.Layer(**vars(s) | {"weight": _array(s.weight[0]), "bias": _array(torch.zeros(s.output[2]) if s.bias is None else s.bias[0])})
-        for s in stages
-    ]
+    layers = [graph.Layer(**vars(stage)) for stage in stages]
+    for layer, stage in zip(layers, stages, strict=True):
+        layer.weight = _array(stage.weight[0])
+        layer.bias = _array(torch.zeros(stage.output[2]) if stage.bias is None else stage.bias[0])
+    return layers
 
 
 def _describe(learner: Learner, image: Tensor, latent: Tensor) -> graph.Student:
@@ -59,9 +60,15 @@ def _describe(learner: Learner, image: Tensor, latent: Tensor) -> graph.Student:
     last.weight, last.bias, last.output = last.weight[: c.latent], last.bias[: c.latent], (1, 1, c.latent)
     head = _array(student.expert_head.weight), _array(student.expert_head.bias), _array(student.codes)
     return graph.Student(
-        c.size, c.channels, encoder, _layers(student.decoder, latent), _layers(student.classifier, image),
-        head if c.decoder_sees_expert else None, student.sees_label, (_array(novelty.mean), _array(novelty.whitening)),
-    )  # fmt: skip
+        c.size,
+        c.channels,
+        encoder,
+        _layers(student.decoder, latent),
+        _layers(student.classifier, image),
+        head if c.decoder_sees_expert else None,
+        student.sees_label,
+        (_array(novelty.mean), _array(novelty.whitening)),
+    )
 
 
 def _prior(learner: Learner) -> dict[str, Any]:
@@ -105,7 +112,9 @@ def _measure(model: onnx.ModelProto, images: Array) -> tuple[dict[str, float], d
         start = time.perf_counter()
         runner.run(None, {"image": images[:64]})
         times.append(1000 * (time.perf_counter() - start))
-    outputs = dict(zip((output.name for output in runner.get_outputs()), runner.run(None, {"image": images}), strict=True))
+    outputs = dict(
+        zip((output.name for output in runner.get_outputs()), runner.run(None, {"image": images}), strict=True)
+    )
     mse = float(np.square(outputs["reconstruction"] - images).sum((1, 2, 3)).mean())
     return {"bytes": model.ByteSize(), "ms_for_64": float(np.median(times)), "mse": mse}, outputs
 
@@ -122,12 +131,19 @@ def export(learner: Learner, out: str | os.PathLike[str], int8: bool = False) ->
         calibration = _replayed(learner, CALIBRATION_IMAGES) if int8 else held_out
         latents = _array(learner.student.encode(calibration, learner.backend))
     images, expected = _array(held_out), {name: _array(value) for name, value in outputs.items()}
-    shared = {"preprocessing": {"size": c.size, "channels": c.channels} | DESCRIPTION, "labels": learner.labels, "method": c.method}
+    shared = {
+        "preprocessing": {"size": c.size, "channels": c.channels} | DESCRIPTION,
+        "labels": learner.labels,
+        "method": c.method,
+    }
     models = {
         "student.onnx": graph.student_model(student, shared),
         "decoder.onnx": graph.decoder_model(student, shared | {"prior": _prior(learner)}),
     }
-    checks = {"student.onnx": (images, expected), "decoder.onnx": (expected["latent"], {"image": expected["reconstruction"]})}
+    checks = {
+        "student.onnx": (images, expected),
+        "decoder.onnx": (expected["latent"], {"image": expected["reconstruction"]}),
+    }
     result: dict[str, Any] = {"folder": str(out), "files": list(models)}
     result["difference"] = max(_verify(name, model, *checks[name], False) for name, model in models.items())
     result["float32"], _ = _measure(models["student.onnx"], images)

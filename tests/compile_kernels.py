@@ -7,7 +7,6 @@ import sys
 
 import torch
 import triton
-from helpers import tasks
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -15,6 +14,7 @@ import fastlife
 from fastlife.ops import backends, chain
 from fastlife.speed.cases import our_step
 from fastlife_kernels import gpu
+from helpers import tasks
 
 TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float64: "*fp64", torch.int64: "*i64"}
 launches = {}

@@ -8,7 +8,15 @@ import fastlife
 from fastlife.data import scenarios
 
 METHODS = ["dts", "cgkd", "gmm", "lgaa", "cycle-cvae"]
-TINY = {"width": 4, "student_width": 4, "classifier_width": 4, "latent": 8, "expert_latent": 8, "batch": 16, "student_batch": 16}
+TINY = {
+    "width": 4,
+    "student_width": 4,
+    "classifier_width": 4,
+    "latent": 8,
+    "expert_latent": 8,
+    "batch": 16,
+    "student_batch": 16,
+}
 GROUPS = [["T-shirt", "Trouser"], ["Sandal", "Sneaker"], ["Bag", "Ankle boot"]]
 
 

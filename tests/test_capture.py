@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import METHODS, python, tasks, taught
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fastlife.methods.learner import Session
 from fastlife.training.loop import Stepper
+from helpers import METHODS, python, tasks, taught
 
 # These wait for the device, or copy from the host.
 WAITING = ("_local_scalar_dense", "item", "nonzero", "unique", "masked_select", "is_nonzero", "equal", "bincount")
@@ -23,7 +23,9 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         leaves = tree_leaves((arguments, options))
-        self.calls.append((function.__name__, [(v.shape, v.dtype) if isinstance(v, torch.Tensor) else v for v in leaves]))
+        self.calls.append(
+            (function.__name__, [(v.shape, v.dtype) if isinstance(v, torch.Tensor) else v for v in leaves])
+        )
         return function(*arguments, **options or {})
 
 
@@ -43,7 +45,11 @@ def test_steps_are_static_and_never_wait(method, preset):
         assert traces[0] == traces[1] == traces[2]
         assert addresses[0] == addresses[1] == addresses[2]
         assert not [name for name, _ in traces[0] if name.split(".")[0].lstrip("_") in [w.lstrip("_") for w in WAITING]]
-        masks = [leaves for name, leaves in traces[0] if name.startswith("index") and any(isinstance(v, tuple) and v[1] == torch.bool for v in leaves)]
+        masks = [
+            leaves
+            for name, leaves in traces[0]
+            if name.startswith("index") and any(isinstance(v, tuple) and v[1] == torch.bool for v in leaves)
+        ]
         assert not masks
 
 

@@ -9,11 +9,11 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from helpers import TINY, python, tasks
 from PIL import Image
 
 from fastlife.cli import main
 from fastlife.config import read_toml
+from helpers import TINY, python, tasks
 
 CLASSES = {"T-shirt": "=1+1", "Trouser": "<script>[red]x\x1b[2J", "Sandal": "007", "Sneaker": "größer, 猫"}
 TOML = "".join(f"{name} = {value}\n" for name, value in TINY.items()) + "steps = 30\ndevice = 'cpu'\n"
@@ -27,7 +27,13 @@ def cli(monkeypatch, capsys):
         with pytest.raises(SystemExit) as stop:
             main()
         printed = capsys.readouterr()
-        return (stop.value.code if isinstance(stop.value.code, str) else printed.err) if stop.value.code else json.loads(printed.out) if "--json" in arguments else printed.out
+        return (
+            (stop.value.code if isinstance(stop.value.code, str) else printed.err)
+            if stop.value.code
+            else json.loads(printed.out)
+            if "--json" in arguments
+            else printed.out
+        )
 
     return call
 
@@ -43,7 +49,9 @@ def home(tmp_path_factory):
             Image.fromarray(pixels).save(root / name / CLASSES[label] / f"{i}.png")
     shutil.copytree(root / "june", root / "gone")
     for source in ("gone", "<b>july"):
-        result = python("-m", "fastlife", "learn", "run", source, "--labels", "--config", "tiny.toml", "--tensorboard", cwd=root)
+        result = python(
+            "-m", "fastlife", "learn", "run", source, "--labels", "--config", "tiny.toml", "--tensorboard", cwd=root
+        )
         assert (result.returncode, result.stderr) == (0, "")
         shutil.rmtree(root / "gone", ignore_errors=True)
     return root
@@ -57,7 +65,10 @@ def _at_home(home, monkeypatch):
 def test_status_check_eval_and_distance(cli):
     status = cli("status", "run", "--json")
     assert (status["method"], status["experts"]) == ("dts", 2)
-    assert [(t["name"], t["decision"], t["expert"]) for t in status["tasks"]] == [("gone", "expand", 0), ("<b>july", "expand", 1)]
+    assert [(t["name"], t["decision"], t["expert"]) for t in status["tasks"]] == [
+        ("gone", "expand", 0),
+        ("<b>july", "expand", 1),
+    ]
     assert "above the frechet threshold" in cli("status", "run")
     check = cli("check", "run", "june", "--json")
     assert (check["decision"], check["expert"], len(check["scores"])) == ("reuse", 0, 2)
@@ -65,7 +76,12 @@ def test_status_check_eval_and_distance(cli):
     first, _ = cli("eval", "run", "june", "<b>july", "--json")["sources"]
     assert (list(first), first["count"]) == (["name", "count", "mse", "psnr", "ssim", "accuracy"], 120)
     assert "samples (appearance)" in cli("eval", "run", "june", "--frechet")
-    assert cli("distance", "june", "june", "--json")["distance"] < 1e-5 < 1 < cli("distance", "june", "<b>july", "--json")["distance"]
+    assert (
+        cli("distance", "june", "june", "--json")["distance"]
+        < 1e-5
+        < 1
+        < cli("distance", "june", "<b>july", "--json")["distance"]
+    )
 
 
 def test_logs():
@@ -109,7 +125,10 @@ def test_names_stay_text_in_the_csv_and_the_page(cli, tmp_path):
     assert {row["label"] for row in rows} <= {"'=1+1", *list(CLASSES.values())[1:]}
 
     tags, texts, parser = [], [], HTMLParser()
-    parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.append((tag, dict(attributes))), texts.append
+    parser.handle_starttag, parser.handle_data = (
+        lambda tag, attributes: tags.append((tag, dict(attributes))),
+        texts.append,
+    )
     parser.feed(Path(cli("report", "run", "--json")["file"]).read_text(encoding="utf-8"))
     assert not {"script", "b", "link"} & {tag for tag, _ in tags}
     assert [attributes["src"][:10] for tag, attributes in tags if tag == "img"] == ["data:image"] * 7
@@ -150,7 +169,9 @@ def test_errors_are_one_line_and_change_nothing(cli, arguments, message):
     assert not Path("new").exists()
 
 
-@pytest.mark.parametrize("data", [b"\xef\xbb\xbf" + TOML.encode(), TOML.replace("\n", "\r\n").encode(), TOML.strip().encode()])
+@pytest.mark.parametrize(
+    "data", [b"\xef\xbb\xbf" + TOML.encode(), TOML.replace("\n", "\r\n").encode(), TOML.strip().encode()]
+)
 def test_config_files_as_editors_save_them(tmp_path, data):
     (tmp_path / "c.toml").write_bytes(data)
     assert read_toml(tmp_path / "c.toml") == read_toml(Path("tiny.toml"))
@@ -160,7 +181,9 @@ def test_config_files_as_editors_save_them(tmp_path, data):
 def test_quick_commands_import_nothing_heavy(arguments):
     result = python("-X", "importtime", "-m", "fastlife", *arguments)
     assert result.returncode == 0
-    assert not {"torch", "numpy", "PIL", "onnxruntime"} & {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert not {"torch", "numpy", "PIL", "onnxruntime"} & {
+        line.split("|")[-1].strip() for line in result.stderr.splitlines()
+    }
 
 
 def test_completion():
@@ -186,5 +209,13 @@ def test_demo(cli, tmp_path):
 
 def test_bench(cli):
     rows = cli("bench", "--experts", 2, "--images", 40, "--dimensions", 8, "--width", 4, "--batch", 8, "--json")["rows"]
-    assert [row["case"].split()[0] for row in rows] == ["expansion", "D-TS", "critic", "multi-expert", "Fréchet", "nearest", "moments,"]
+    assert [row["case"].split()[0] for row in rows] == [
+        "expansion",
+        "D-TS",
+        "critic",
+        "multi-expert",
+        "Fréchet",
+        "nearest",
+        "moments,",
+    ]
     assert all(row["ratio"] == min(row["stock_ms"].values()) / row["ms"] for row in rows)

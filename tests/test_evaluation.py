@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from helpers import tasks, taught, tiny
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from fastlife import ops
 from fastlife.evaluation import accuracy_matrix, evaluate, interpolation_error, summarise, transfer_curve
 from fastlife.parts.features import pooled
+from helpers import tasks, taught, tiny
 
 
 def test_metrics_match_scikit_image():
@@ -15,10 +15,16 @@ def test_metrics_match_scikit_image():
     result = evaluate(learner, test, frechet="pixels")
     assert result["count"] == 40
     assert result["mse"] == pytest.approx(np.mean([((a - b) ** 2).sum() for a, b in pairs]), rel=1e-5)
-    assert result["psnr"] == pytest.approx(np.mean([peak_signal_noise_ratio(a, b, data_range=1) for a, b in pairs]), rel=1e-5)
-    assert result["ssim"] == pytest.approx(np.mean([structural_similarity(a, b, data_range=1, channel_axis=0) for a, b in pairs]), abs=1e-4)
+    assert result["psnr"] == pytest.approx(
+        np.mean([peak_signal_noise_ratio(a, b, data_range=1) for a, b in pairs]), rel=1e-5
+    )
+    assert result["ssim"] == pytest.approx(
+        np.mean([structural_similarity(a, b, data_range=1, channel_axis=0) for a, b in pairs]), abs=1e-4
+    )
     assert result["accuracy"] == np.mean(np.array(learner.predict(test)) == test.labels)
-    assert result["frechet"]["reconstructions"] == pytest.approx(float(ops.frechet_distance(pooled(x), pooled(y))), rel=1e-4)
+    assert result["frechet"]["reconstructions"] == pytest.approx(
+        float(ops.frechet_distance(pooled(x), pooled(y))), rel=1e-4
+    )
     assert "accuracy" not in evaluate(learner, test.pixels)
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import skimage.data
 import torch
-from helpers import error, same_weights, tasks, taught, tiny
 from torch import nn
 
 import fastlife
@@ -16,6 +15,7 @@ from fastlife.data.images import join
 from fastlife.evaluation import evaluate
 from fastlife.parts import features
 from fastlife.parts.memory import Memory
+from helpers import error, same_weights, tasks, taught, tiny
 
 CPU = torch.device("cpu")
 
@@ -94,7 +94,9 @@ def drawn(task, count, seed=0):
 
 
 def chunks(batches, capacity=2048):
-    return list(Memory(batches, capacity, lambda images: features.appearance(features.to_tensor(images.pixels, CPU)), 0.1))
+    return list(
+        Memory(batches, capacity, lambda images: features.appearance(features.to_tensor(images.pixels, CPU)), 0.1)
+    )
 
 
 @pytest.mark.parametrize("length", [100, 700, 1000, 1024, 1090, 3000])
@@ -124,10 +126,18 @@ def test_a_steady_stream_adds_no_expert_and_holds_little():
 
 
 def test_a_b_a_b_keeps_both_even_when_the_stream_ends_early():
-    learner, (a, b, _) = tiny("cgkd", width=8, student_width=8, channels=1, min_steps=250, epochs=1.0), tasks(channels=1)
+    learner, (a, b, _) = (
+        tiny("cgkd", width=8, student_width=8, channels=1, min_steps=250, epochs=1.0),
+        tasks(channels=1),
+    )
     learner.learn(join([a[:500], b[:500], a[500:]]))
     learner.learn(iter([b[500:600].pixels]))
-    assert [(task["decision"], task["expert"]) for task in learner.tasks] == [("expand", 0), ("expand", 1), ("reuse", 0), ("reuse", 1)]
+    assert [(task["decision"], task["expert"]) for task in learner.tasks] == [
+        ("expand", 0),
+        ("expand", 1),
+        ("reuse", 0),
+        ("reuse", 1),
+    ]
     assert max(evaluate(learner, test)["mse"] for test in tasks("test", channels=1)[:2]) < 50
 
 
@@ -147,7 +157,10 @@ def test_an_endless_stream_keeps_its_finished_chunks_when_stopped():
 @pytest.mark.parametrize("expert", ["gan", "vae"])
 def test_merging_loses_no_domain(expert, tmp_path):
     levels = [20, 90, 160, 230]
-    sets = [Images(np.uint8(level + np.random.default_rng(level).normal(0, 4, (300, 1, 1, 1)).repeat(32, 1).repeat(32, 2))) for level in levels]
+    sets = [
+        Images(np.uint8(level + np.random.default_rng(level).normal(0, 4, (300, 1, 1, 1)).repeat(32, 1).repeat(32, 2)))
+        for level in levels
+    ]
     learner = tiny("cgkd", max_experts=2, channels=1, expert=expert, clusters=1, width=8)
     for images in sets:
         learner.learn(images, steps=300)

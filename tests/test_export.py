@@ -6,11 +6,11 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import METHODS, python, tasks, taught, tiny
 from PIL import Image
 
 from fastlife import InputError, deploy
 from fastlife_export import Runtime, graph
+from helpers import METHODS, python, tasks, taught, tiny
 
 PAPER = {"preset": "paper", "features": "pixels", "check_images": 16, "width": 2, "student_width": 2}
 CASES = [(method, settings) for method in METHODS for settings in ({}, PAPER)]
@@ -53,8 +53,9 @@ def test_the_runtime_preprocesses_as_training_does_and_needs_no_torch(exported, 
     for file, pixels in zip(files, tasks("test")[0].pixels, strict=False):
         Image.fromarray(pixels).resize((90, 70)).save(file)
     script = (
-        "import sys, json; sys.modules.update(torch=None, onnx=None, fastlife=None); from fastlife_export import Runtime; "
-        "r = Runtime(sys.argv[1]); r.sample(2); print(json.dumps([r.encode(sys.argv[2:]).tolist(), r.predict(sys.argv[2:])]))"
+        "import sys, json; sys.modules.update(torch=None, onnx=None, fastlife=None); "
+        "from fastlife_export import Runtime; r = Runtime(sys.argv[1]); r.sample(2); "
+        "print(json.dumps([r.encode(sys.argv[2:]).tolist(), r.predict(sys.argv[2:])]))"
     )
     latent, labels = json.loads(python("-c", script, folder, *files).stdout)
     np.testing.assert_allclose(latent, learner.encode(files), atol=1e-4)
@@ -94,4 +95,6 @@ def test_a_failed_export_leaves_the_earlier_one(exported, tmp_path, monkeypatch)
     monkeypatch.setattr(graph.Graph, "activate", lambda self, x, layer: x)
     with pytest.raises(InputError, match="nothing was written"):
         deploy.export(taught(count=1), tmp_path)
-    assert {f.name: f.read_bytes() for f in tmp_path.iterdir()} == {f.name: f.read_bytes() for f in exported[1].iterdir()}
+    assert {f.name: f.read_bytes() for f in tmp_path.iterdir()} == {
+        f.name: f.read_bytes() for f in exported[1].iterdir()
+    }

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
-from helpers import error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastlife import InputError, ops
+from helpers import error
 
 
 def oracle(x, y):

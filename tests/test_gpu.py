@@ -4,13 +4,13 @@ import os
 
 import pytest
 import torch
-from helpers import METHODS, error, same_weights, tasks, tiny
 
 import fastlife
 from fastlife import ops
 from fastlife.evaluation import evaluate
 from fastlife.nn import NETWORKS
 from fastlife.training import distributed, graphs
+from helpers import METHODS, error, same_weights, tasks, tiny
 
 pytestmark = pytest.mark.gpu
 
@@ -56,7 +56,12 @@ def test_learns_without_forgetting():
 
 def test_nccl_all_reduce_is_captured(monkeypatch):
     alone = taught_on_gpu()
-    for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 20000 + os.getpid() % 9999, "RANK": 0, "WORLD_SIZE": 1}.items():
+    for name, value in {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 20000 + os.getpid() % 9999,
+        "RANK": 0,
+        "WORLD_SIZE": 1,
+    }.items():
         monkeypatch.setenv(name, str(value))
     with distributed.launched(alone.device):
         assert torch.distributed.get_backend() == "nccl"

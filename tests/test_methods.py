@@ -4,7 +4,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import GROUPS, METHODS, TINY, error, same_weights, tasks, taught, tiny
 from torch import nn
 
 import fastlife
@@ -15,8 +14,17 @@ from fastlife.nn import NETWORKS, Family, grow, networks
 from fastlife.parts.experts import KINDS, GanExpert
 from fastlife.parts.rules import RULES
 from fastlife.training.adam import Adam
+from helpers import GROUPS, METHODS, TINY, error, same_weights, tasks, taught, tiny
 
-SMALL = {"width": 8, "student_width": 8, "classifier_width": 8, "batch": 32, "student_batch": 32, "channels": 1, "latent": 16}
+SMALL = {
+    "width": 8,
+    "student_width": 8,
+    "classifier_width": 8,
+    "batch": 32,
+    "student_batch": 32,
+    "channels": 1,
+    "latent": 16,
+}
 
 
 @functools.cache
@@ -133,7 +141,12 @@ def test_sizes(size, channels):
     assert (z.shape, z.dtype) == ((5, TINY["latent"]), torch.float32)
     assert learner.decode(z).shape == learner.sample(5).shape == (5, channels, size, size)
     assert error(learner.decode(z), learner.reconstruct(images)) < 1e-6
-    assert error(learner.interpolate(images[:2], images[2:4], 3)[:, ::2].transpose(0, 1).flatten(0, 1), learner.decode(z[:4])) < 1e-6
+    assert (
+        error(
+            learner.interpolate(images[:2], images[2:4], 3)[:, ::2].transpose(0, 1).flatten(0, 1), learner.decode(z[:4])
+        )
+        < 1e-6
+    )
 
 
 def test_labels_grow_and_come_back_as_written(tmp_path):
@@ -150,7 +163,11 @@ def test_adam_is_torchs_and_its_state_survives_growth(where):
     backend, device = where
     ours, theirs = nn.Linear(5, 2).to(device), nn.Linear(5, 2).to(device)
     theirs.load_state_dict(ours.state_dict())
-    adam, stock, x = Adam(dict(ours.named_parameters()), 0.1, (0.5, 0.9), backend), torch.optim.Adam(theirs.parameters(), 0.1, (0.5, 0.9)), torch.randn(9, 5, device=device)
+    adam, stock, x = (
+        Adam(dict(ours.named_parameters()), 0.1, (0.5, 0.9), backend),
+        torch.optim.Adam(theirs.parameters(), 0.1, (0.5, 0.9)),
+        torch.randn(9, 5, device=device),
+    )
     history = []
     for rates in adam.schedule(torch.ones(4), 1 / torch.arange(1, 5)):
         adam.rates.copy_(rates)

@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
-from helpers import error
 from torch import nn
 
 from fastlife import InputError, ops
 from fastlife.nn import NETWORKS
 from fastlife.ops.penalty import wgan_gp
+from helpers import error
 
 
 def leaky():
@@ -17,13 +17,34 @@ def leaky():
 
 
 CRITICS = {
-    "dcgan": lambda: ((3, 16, 16), [nn.Conv2d(3, 9, 4, 2, 1), leaky(), nn.Conv2d(9, 18, 4, 2, 1), leaky(), nn.Flatten(), nn.Linear(288, 1)]),
-    "odd": lambda: ((1, 9, 7), [nn.Conv2d(1, 5, 3, 2, 1, bias=False), nn.ReLU(True), nn.Conv2d(5, 4, 3, padding="same"), nn.Flatten(), leaky(), nn.Linear(80, 7), leaky(), nn.Linear(7, 1)]),
-    "all convolutions": lambda: ((2, 8, 8), [nn.Sequential(nn.Conv2d(2, 6, 4, 2, 1), leaky()), nn.Conv2d(6, 1, 4), nn.Flatten()]),
+    "dcgan": lambda: (
+        (3, 16, 16),
+        [nn.Conv2d(3, 9, 4, 2, 1), leaky(), nn.Conv2d(9, 18, 4, 2, 1), leaky(), nn.Flatten(), nn.Linear(288, 1)],
+    ),
+    "odd": lambda: (
+        (1, 9, 7),
+        [
+            nn.Conv2d(1, 5, 3, 2, 1, bias=False),
+            nn.ReLU(True),
+            nn.Conv2d(5, 4, 3, padding="same"),
+            nn.Flatten(),
+            leaky(),
+            nn.Linear(80, 7),
+            leaky(),
+            nn.Linear(7, 1),
+        ],
+    ),
+    "all convolutions": lambda: (
+        (2, 8, 8),
+        [nn.Sequential(nn.Conv2d(2, 6, 4, 2, 1), leaky()), nn.Conv2d(6, 1, 4), nn.Flatten()],
+    ),
     "dense": lambda: ((3, 5, 5), [nn.Flatten(), nn.Linear(75, 12), leaky(), nn.Linear(12, 1), leaky()]),
     "vectors": lambda: ((11,), [leaky(), nn.Linear(11, 12), nn.ReLU(), nn.Linear(12, 1)]),
-    "up and down": lambda: ((2, 4, 4), [nn.ConvTranspose2d(2, 3, 3, 2, 1, 1), leaky(), nn.Flatten(), nn.Linear(192, 1)]),
-}  # fmt: skip
+    "up and down": lambda: (
+        (2, 4, 4),
+        [nn.ConvTranspose2d(2, 3, 3, 2, 1, 1), leaky(), nn.Flatten(), nn.Linear(192, 1)],
+    ),
+}
 
 
 def by_autograd(critic, real, fake, mix, weight=10.0):
@@ -43,10 +64,19 @@ def gradients(module):
 @pytest.mark.parametrize("name", CRITICS)
 def test_penalty_matches_double_backward(where, name):
     (backend, device), (shape, layers) = where, CRITICS[name]()
-    critic, real, fake, mix = nn.Sequential(*layers).to(device), torch.rand(5, *shape), torch.randn(5, *shape), torch.rand(5)
-    loss, fake_gradient = wgan_gp(critic, real.to(device), fake.clone().to(device).requires_grad_(), mix.to(device), 3.0, backend)
+    critic, real, fake, mix = (
+        nn.Sequential(*layers).to(device),
+        torch.rand(5, *shape),
+        torch.randn(5, *shape),
+        torch.rand(5),
+    )
+    loss, fake_gradient = wgan_gp(
+        critic, real.to(device), fake.clone().to(device).requires_grad_(), mix.to(device), 3.0, backend
+    )
     (2 * loss).backward()
-    assert max(map(error, (loss, gradients(critic) / 2, fake_gradient), by_autograd(critic, real, fake, mix, 3.0))) < 1e-4
+    assert (
+        max(map(error, (loss, gradients(critic) / 2, fake_gradient), by_autograd(critic, real, fake, mix, 3.0))) < 1e-4
+    )
 
 
 def test_a_zero_critic_pays_the_whole_weight(where):
@@ -61,7 +91,10 @@ def test_a_zero_critic_pays_the_whole_weight(where):
 
 
 def test_a_linear_critic_of_unit_norm_pays_nothing(where):
-    critic, images = nn.Sequential(nn.Flatten(), nn.Linear(1024, 1)).to(where[1]), torch.rand(3, 1, 32, 32, device=where[1])
+    critic, images = (
+        nn.Sequential(nn.Flatten(), nn.Linear(1024, 1)).to(where[1]),
+        torch.rand(3, 1, 32, 32, device=where[1]),
+    )
     nn.init.constant_(critic[1].weight, 1 / 32)
     assert ops.wgan_gp_loss(critic, images, images, backend=where[0]).item() == pytest.approx(0, abs=1e-5)
 
@@ -89,9 +122,17 @@ def test_frozen_layers_get_no_gradient():
 
 @pytest.mark.parametrize(
     "layer",
-    [nn.GELU(), nn.Tanh(), nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 3, 1, 2, dilation=2), nn.Conv2d(4, 4, 3, 1, 1, padding_mode="reflect"), nn.LeakyReLU(-0.5), "hook"],
+    [
+        nn.GELU(),
+        nn.Tanh(),
+        nn.GroupNorm(2, 4),
+        nn.Conv2d(4, 4, 3, 1, 2, dilation=2),
+        nn.Conv2d(4, 4, 3, 1, 1, padding_mode="reflect"),
+        nn.LeakyReLU(-0.5),
+        "hook",
+    ],
     ids=str,
-)  # fmt: skip
+)
 def test_other_critics_take_the_reference(layer):
     if layer == "hook":
         layer = nn.ReLU()
@@ -127,11 +168,35 @@ def norm(channels):
 
 
 GENERATORS = {
-    "plain": lambda: [nn.Linear(6, 160), nn.Unflatten(1, (10, 4, 4)), nn.ReLU(), nn.ConvTranspose2d(10, 9, 4, 2, 1), leaky(), nn.ConvTranspose2d(9, 3, 4, 2, 1), nn.Sigmoid()],
-    "dcgan": lambda: [nn.Unflatten(1, (6, 1, 1)), nn.ConvTranspose2d(6, 8, 4, bias=False), norm(8), nn.ReLU(), nn.ConvTranspose2d(8, 1, 4, 2, 1), nn.Tanh()],
-    "norms anywhere": lambda: [nn.Linear(6, 30), nn.Unflatten(1, (5, 2, 3)), norm(5), nn.ReLU(), norm(5), nn.ConvTranspose2d(5, 4, 3, 2, 1, 1), nn.Tanh(), nn.Conv2d(4, 2, 3, 1, 1)],
+    "plain": lambda: [
+        nn.Linear(6, 160),
+        nn.Unflatten(1, (10, 4, 4)),
+        nn.ReLU(),
+        nn.ConvTranspose2d(10, 9, 4, 2, 1),
+        leaky(),
+        nn.ConvTranspose2d(9, 3, 4, 2, 1),
+        nn.Sigmoid(),
+    ],
+    "dcgan": lambda: [
+        nn.Unflatten(1, (6, 1, 1)),
+        nn.ConvTranspose2d(6, 8, 4, bias=False),
+        norm(8),
+        nn.ReLU(),
+        nn.ConvTranspose2d(8, 1, 4, 2, 1),
+        nn.Tanh(),
+    ],
+    "norms anywhere": lambda: [
+        nn.Linear(6, 30),
+        nn.Unflatten(1, (5, 2, 3)),
+        norm(5),
+        nn.ReLU(),
+        norm(5),
+        nn.ConvTranspose2d(5, 4, 3, 2, 1, 1),
+        nn.Tanh(),
+        nn.Conv2d(4, 2, 3, 1, 1),
+    ],
     "dense": lambda: [nn.Linear(6, 9), nn.Sigmoid(), nn.Linear(9, 48), nn.Sigmoid(), nn.Unflatten(1, (3, 4, 4))],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", GENERATORS)
@@ -150,7 +215,9 @@ def test_forward_is_differentiable(where, name):
     network, z = nn.Sequential(*GENERATORS[name]()).to(where[1]), torch.randn(3, 6, device=where[1], requires_grad=True)
     signal, results = torch.randn_like(network(z)), []
     for output in network(z), ops.forward(network, z, where[0]):
-        results.append(torch.cat([g.flatten() for g in torch.autograd.grad(output, [z, *network.parameters()], signal)]))
+        results.append(
+            torch.cat([g.flatten() for g in torch.autograd.grad(output, [z, *network.parameters()], signal)])
+        )
     assert error(*results) < 1e-5
 
 

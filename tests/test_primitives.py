@@ -3,12 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastlife.ops import backends, reference
 from fastlife_kernels import Epilogue, _native, cpp
+from helpers import error
 
 
 def check_convolutions(kernels, device, n, height, width, c, k, kernel, stride, pad, experts, activation, masked):
@@ -20,7 +20,16 @@ def check_convolutions(kernels, device, n, height, width, c, k, kernel, stride, 
     def run(module, up, x, like, epilogue, convert):
         out = convert(torch.full_like(like, torch.nan))
         epilogue = Epilogue(*(convert(v) if isinstance(v, torch.Tensor) else v for v in epilogue))
-        module.convolve(up, convert(x), convert(weight), out, stride, pad, epilogue, None if expert is None else expert.to(out.device))
+        module.convolve(
+            up,
+            convert(x),
+            convert(weight),
+            out,
+            stride,
+            pad,
+            epilogue,
+            None if expert is None else expert.to(out.device),
+        )
         return out
 
     for up, x, like in (False, big, small), (True, small, big):

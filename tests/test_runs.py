@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import METHODS, TINY, python, same_weights, tasks, taught, tiny
 
 import fastlife
 from fastlife import InputError
@@ -21,6 +20,7 @@ from fastlife.data.images import join
 from fastlife.methods.learner import Session
 from fastlife.methods.resumable import learn_into
 from fastlife.runs import RunFolder
+from helpers import METHODS, TINY, python, same_weights, tasks, taught, tiny
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -49,7 +49,12 @@ def test_real_kills_end_in_the_weights_of_an_unbroken_run(tmp_path, sources, met
 
     for number, later in [(signal.SIGKILL, False), (signal.SIGINT, False), (signal.SIGKILL, True)]:
         before = reached()
-        process = subprocess.Popen([sys.executable, *map(str, resumed)], stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
+        process = subprocess.Popen(
+            [sys.executable, *map(str, resumed)],
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        )
         while (now := reached()) in (None, before) or (later and now[:2] == (0, 0)):
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.003)
@@ -106,7 +111,11 @@ def test_damage_and_newer_formats_are_named(tmp_path):
     taught(count=1).save(tmp_path)
     (state,), manifest = tmp_path.glob("state-*"), tmp_path / "run.json"
     text, data = manifest.read_text(), bytearray(state.read_bytes())
-    for changed, message in (text.replace("Trouser", "Trousex"), "run.json is damaged"), (text[:99], "damaged"), (text.replace('"format": 1', '"format": 7'), "format 7"):
+    for changed, message in (
+        (text.replace("Trouser", "Trousex"), "run.json is damaged"),
+        (text[:99], "damaged"),
+        (text.replace('"format": 1', '"format": 7'), "format 7"),
+    ):
         manifest.write_text(changed)
         with pytest.raises(InputError, match=message):
             fastlife.load(tmp_path)
@@ -126,7 +135,13 @@ def test_nothing_else_is_ever_overwritten(tmp_path):
     learner.learn(tasks()[1], steps=1)
     learner.save(tmp_path / "run")
     shutil.copytree(tmp_path / "run", tmp_path / "no manifest", ignore=shutil.ignore_patterns("run.json"))
-    for who, where in (learner, "mine"), (learner, "mine/notes.txt"), (learner, "no manifest"), (tiny(), "run"), (stale, "run"):
+    for who, where in (
+        (learner, "mine"),
+        (learner, "mine/notes.txt"),
+        (learner, "no manifest"),
+        (tiny(), "run"),
+        (stale, "run"),
+    ):
         with pytest.raises(InputError, match=r"not a fastlife run|does not continue"):
             who.save(tmp_path / where)
     assert [file.name for file in (tmp_path / "mine").iterdir()] == ["notes.txt"]
@@ -155,14 +170,19 @@ def test_a_run_holds_no_image_and_does_not_grow_with_the_data(tmp_path, method):
         learner.learn(join([task] * copies), True, 3)
         learner.save(tmp_path / str(copies))
         sizes.append(sum(file.stat().st_size for file in (tmp_path / str(copies)).iterdir()))
-        assert all(t.dtype != torch.uint8 and not {1000, 10_000, 5000} & set(t.shape) for t in learner.snapshot()[1].values())
+        assert all(
+            t.dtype != torch.uint8 and not {1000, 10_000, 5000} & set(t.shape) for t in learner.snapshot()[1].values()
+        )
     assert sizes[1] == pytest.approx(sizes[0], rel=0.03)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_format_1_opens_whole_and_goes_on(tmp_path, method):
     shutil.copytree(FIXTURES / "format-1" / method, tmp_path / "run")
-    learner, expected = fastlife.load(tmp_path / "run", device="cpu"), json.loads((FIXTURES / "format-1" / "expected.json").read_text())[method]
+    learner, expected = (
+        fastlife.load(tmp_path / "run", device="cpu"),
+        json.loads((FIXTURES / "format-1" / "expected.json").read_text())[method],
+    )
     images = tasks("test")[0][:2]
     assert [task["decision"] for task in learner.tasks] == ["expand", "expand"]
     assert learner.labels == expected["labels"]
@@ -176,12 +196,27 @@ def test_format_1_opens_whole_and_goes_on(tmp_path, method):
 @pytest.mark.parametrize("method", ["dts", "cgkd", "lgaa"])
 def test_two_processes_match_one(tmp_path, sources, method):
     options = ["--method", method, "--steps", 6, "--set", "batch=32", "--set", "student_batch=32", "--json"]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        2,
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
     one = python(*command(tmp_path / "one", sources, *options))
-    two = python(*launcher, *command(tmp_path / "two", sources, *options), env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    two = python(
+        *launcher, *command(tmp_path / "two", sources, *options), env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    )
     assert two.returncode == 0, two.stderr
     first, second = (json.loads(result.stdout)["tasks"] for result in (one, two))
     assert [task["decision"] for task in second] == ["expand", "expand"]
     assert second[1]["scores"] == pytest.approx(first[1]["scores"], rel=1e-6)
-    a, b = (torch.cat([p.flatten() for p in fastlife.load(tmp_path / name).modules.parameters()]) for name in ("one", "two"))
+    a, b = (
+        torch.cat([p.flatten() for p in fastlife.load(tmp_path / name).modules.parameters()]) for name in ("one", "two")
+    )
     assert (a - b).norm() < 1e-3 * a.norm()

@@ -46,10 +46,20 @@ def test_every_layout_and_container_gives_the_same_pixels(tmp_path):
     dataset = TensorDataset(torch.tensor(nchw), torch.tensor(LABELS))
     opaque = np.concatenate([COLOUR, np.full_like(COLOUR[..., :1], 255)], 3)
     for source in (
-        nchw, COLOUR / 255, torch.tensor(nchw) / 255, opaque, tmp_path / "fortran.npy", str(tmp_path / "x.npz"),
-        tmp_path / "folder", sorted((tmp_path / "folder").iterdir()), dataset, DataLoader(dataset, 3),
-        iter([COLOUR[:2], nchw[2:]]), list(COLOUR), [Image.fromarray(x) for x in COLOUR],
-    ):  # fmt: skip
+        nchw,
+        COLOUR / 255,
+        torch.tensor(nchw) / 255,
+        opaque,
+        tmp_path / "fortran.npy",
+        str(tmp_path / "x.npz"),
+        tmp_path / "folder",
+        sorted((tmp_path / "folder").iterdir()),
+        dataset,
+        DataLoader(dataset, 3),
+        iter([COLOUR[:2], nchw[2:]]),
+        list(COLOUR),
+        [Image.fromarray(x) for x in COLOUR],
+    ):
         assert np.array_equal(READ(source).pixels, READ(COLOUR).pixels)
     for source in GREY[..., None], GREY[:, None], GREY[..., None].repeat(3, 3):
         assert np.array_equal(READ(source).pixels, READ(GREY).pixels)
@@ -61,8 +71,16 @@ def test_splits(tmp_path, suffix):
     for name, rows in ("train", slice(5)), ("t10k", slice(5, None)):
         write_idx(tmp_path / f"{name}-images-idx3-ubyte{suffix}", GREY[rows])
         write_idx(tmp_path / f"{name}-labels-idx1-ubyte{suffix}", np.uint8(LABELS[rows]))
-    np.savez(tmp_path / "set.npz", x_train=GREY[:5], y_train=np.array(LABELS[:5])[:, None], x_test=GREY[5:], y_test=LABELS[5:])
-    for source, (split, rows) in itertools.product([tmp_path, tmp_path / "set.npz"], [("train", slice(5)), ("test", slice(5, None))]):
+    np.savez(
+        tmp_path / "set.npz",
+        x_train=GREY[:5],
+        y_train=np.array(LABELS[:5])[:, None],
+        x_test=GREY[5:],
+        y_test=LABELS[5:],
+    )
+    for source, (split, rows) in itertools.product(
+        [tmp_path, tmp_path / "set.npz"], [("train", slice(5)), ("test", slice(5, None))]
+    ):
         found = READ(source, True, split)
         assert found.labels == LABELS[rows]
         assert np.array_equal(found.pixels, READ(GREY[rows]).pixels)
@@ -70,7 +88,9 @@ def test_splits(tmp_path, suffix):
 
 def test_a_folder_as_people_keep_it(tmp_path):
     classes = [unicodedata.normalize("NFD", "café"), "猫", "007"]
-    for name, (folder, file) in zip(classes * 2, itertools.product(["", "2024/may"], ["A.JPG", "b.jpeg", "ü.PnG"]), strict=True):
+    for name, (folder, file) in zip(
+        classes * 2, itertools.product(["", "2024/may"], ["A.JPG", "b.jpeg", "ü.PnG"]), strict=True
+    ):
         (tmp_path / name / folder).mkdir(parents=True, exist_ok=True)
         Image.fromarray(COLOUR[0]).resize((9 + len(file), 40)).save(tmp_path / name / folder / file)
     for stray in (".DS_Store", "猫/._x.jpg", "猫/Thumbs.db", "notes.txt", "__MACOSX/a.png", ".thumbnails/a.png"):
@@ -114,13 +134,29 @@ def test_every_format_sample(data):
     assert len(found) == sum(path.suffix not in ("", ".README") for path in root.rglob("*.*"))
     pixels = {name.split("/")[-1]: image.astype(int) for name, image in zip(found.names, found.pixels, strict=True)}
     alike = [[f"Portrait_{i}.jpg" for i in range(1, 9)], ["video-001.cmyk.png", "video-001.cmyk.jpeg"]]
-    alike.append(["video-001.png", *(f"video-001{end}" for end in ("-16bit.tiff", "-paletted.tiff", ".bmp", ".gif", ".jpeg", ".progressive.jpeg", ".tiff"))])
+    alike.append(
+        [
+            "video-001.png",
+            *(
+                f"video-001{end}"
+                for end in ("-16bit.tiff", "-paletted.tiff", ".bmp", ".gif", ".jpeg", ".progressive.jpeg", ".tiff")
+            ),
+        ]
+    )
     alike += [[name, name.replace("basn", "basi")] for name in pixels if name.startswith("basn")]
-    alike += [["tbrn2c08.png", "tbbn2c16.png", "tbgn2c16.png", "tbbn3p08.png", "tp1n3p08.png"], ["tbwn0g16.png", "tbbn0g04.png"]]
+    alike += [
+        ["tbrn2c08.png", "tbbn2c16.png", "tbgn2c16.png", "tbbn3p08.png", "tp1n3p08.png"],
+        ["tbwn0g16.png", "tbbn0g04.png"],
+    ]
     for first, *others in alike:
         for other in others:
             assert np.abs(pixels[first] - pixels[other]).mean() < 6, other
-    assert np.abs(pixels["video-001-gray-16bit.tiff"][..., 0] - read_image(root / "misc/video-001.png", 32, 1)[..., 0]).mean() < 8
+    assert (
+        np.abs(
+            pixels["video-001-gray-16bit.tiff"][..., 0] - read_image(root / "misc/video-001.png", 32, 1)[..., 0]
+        ).mean()
+        < 8
+    )
     assert all((pixels[name][0, 0] == 255).all() for name in pixels if name.startswith("tb"))
 
 
@@ -164,9 +200,14 @@ def test_bad_files(tmp_path, monkeypatch):
     np.savez(tmp_path / "large.npz", x=GREY)
     monkeypatch.setattr(files, "MAX_ARRAY_BYTES", 1000)
     for name, message in {
-        "objects.npy": "Python objects", "keys.npz": "holds pictures", "cut.npz": "damaged", "large.npz": "save it as .npy",
-        "huge-idx3-ubyte": "unpacks to over", "short-idx3-ubyte": "not a whole idx", "huge.ppm": "too large",
-    }.items():  # fmt: skip
+        "objects.npy": "Python objects",
+        "keys.npz": "holds pictures",
+        "cut.npz": "damaged",
+        "large.npz": "save it as .npy",
+        "huge-idx3-ubyte": "unpacks to over",
+        "short-idx3-ubyte": "not a whole idx",
+        "huge.ppm": "too large",
+    }.items():
         with pytest.raises(InputError, match=message):
             READ(tmp_path / name)
 

@@ -34,7 +34,13 @@ def main(arguments: list[str] | None = None) -> None:
     trial, start = Trial(settings=settings, **options), time.perf_counter()
     asked = dataclasses.asdict(trial)
     result = PROTOCOLS[name](trial)
-    line = {"protocol": name, **asked, "hardware": hardware(trial.device), "seconds": time.perf_counter() - start, **result}
+    line = {
+        "protocol": name,
+        **asked,
+        "hardware": hardware(trial.device),
+        "seconds": time.perf_counter() - start,
+        **result,
+    }
     print(json.dumps(json.loads(json.dumps(line), parse_float=lambda text: float(f"{float(text):.5g}"))), flush=True)
 
 

@@ -62,7 +62,9 @@ class Trial:
 
     def judge(self, images: Images) -> Learner:
         """A classifier trained on these images alone, always with the same settings."""
-        config = configure(method="finetune", seed=self.seed, channels=images.pixels.shape[3], augment=0.5, student_width=2)
+        config = configure(
+            method="finetune", seed=self.seed, channels=images.pixels.shape[3], augment=0.5, student_width=2
+        )
         judge = _Classifier(config, self.device, "auto", None)
         judge.learn(images, True, steps=2000)
         return judge

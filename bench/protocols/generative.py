@@ -34,7 +34,9 @@ def _measure(trial: Trial, learner, tests: list[Images], start: float) -> dict:
         function = learner.extractor(EXTRACTOR)
         sets = real, learner.reconstruct(real), learner.sample(len(real), seed=0)
         own, *others = (features.moments(function, learner.reader.read(s).pixels, learner.device) for s in sets)
-        result["frechet_reconstructions"], result["frechet_samples"] = (float(ops.frechet_distance(own, m)) for m in others)
+        result["frechet_reconstructions"], result["frechet_samples"] = (
+            float(ops.frechet_distance(own, m)) for m in others
+        )
     return result
 
 
@@ -71,7 +73,9 @@ def class_stream(trial: Trial) -> dict:
     """Thesis eq. 6.2: each of the five domains in five parts of two classes, as one stream."""
     trains, tests = zip(*trial.four(), trial.data("cifar10"), strict=True)
     start, learner = time.perf_counter(), trial.learner("cgkd")
-    learner.learn(join([part for train in trains for part in scenarios.split(train)]), steps=trial.steps and trial.steps * 25)
+    learner.learn(
+        join([part for train in trains for part in scenarios.split(train)]), steps=trial.steps and trial.steps * 25
+    )
     return _measure(trial, learner, list(tests), start)
 
 
@@ -87,7 +91,12 @@ def streams(trial: Trial) -> dict:
         "batches_to_notice": [(t["end_noticed"] - t["start"] - t["images"]) / 64 for t in learner.tasks[:-1]],
         "check_share": sum(s["check"] for s in seconds) / sum(sum(s.values()) for s in seconds),
     }
-    pairs = [*trial.four()[:3], tuple(map(scenarios.inverted, trial.data("mnist"))), trial.data("cifar10"), trial.four()[3]]
+    pairs = [
+        *trial.four()[:3],
+        tuple(map(scenarios.inverted, trial.data("mnist"))),
+        trial.data("cifar10"),
+        trial.four()[3],
+    ]
     for budget in (32, 3):
         learner = trial.learner("cgkd", max_experts=budget)
         learner.learn(join([train[:6400] for train, _ in pairs]), steps=trial.steps)
@@ -130,7 +139,9 @@ def novelty(trial: Trial) -> dict:
             learner = trial.learner("dts")
             learner.learn(trial.data(learnt)[0], steps=1)  # the score does not depend on training
             inside, outside = (learner.score(trial.data(name)[1]) for name in (learnt, unseen))
-            result[f"{learnt} against {unseen}"] = float(torch.searchsorted(inside.sort().values, outside).double().mean() / len(inside))
+            result[f"{learnt} against {unseen}"] = float(
+                torch.searchsorted(inside.sort().values, outside).double().mean() / len(inside)
+            )
     return result
 
 
@@ -138,15 +149,23 @@ def translation(trial: Trial) -> dict:
     """Facade label maps to photos, then MNIST to its negative, at 64 pixels."""
     reader, learner = Reader(64, 3), trial.learner("gmm", size=64)
     digits = reader.read(read("mnist", "train")[:2000])
-    tasks = [(read("facades-label", "train", 64), read("facades-photo", "train", 64)), (digits, scenarios.inverted(digits))]
+    tasks = [
+        (read("facades-label", "train", 64), read("facades-photo", "train", 64)),
+        (digits, scenarios.inverted(digits)),
+    ]
     result, first = {}, None
     for name, (source, target) in zip(("facades", "digits"), tasks, strict=True):
         order = np.random.default_rng(0).permutation(len(source))
         fifth = len(order) // 5
-        test, train = (order[fifth : 2 * fifth], order[2 * fifth :]) if trial.validate else (order[:fifth], order[fifth:])
+        test, train = (
+            (order[fifth : 2 * fifth], order[2 * fifth :]) if trial.validate else (order[:fifth], order[fifth:])
+        )
         learner.learn(source[train].pixels, targets=target[train].pixels, steps=trial.steps)
         output = learner.translate(source[test])
         first = first or (source[test], output)
         average = learner.preprocess(target[train]).mean(0)
-        result |= {f"{name}_mse": _mse(learner, target[test], output), f"{name}_mean_image_mse": _mse(learner, target[test], average)}
+        result |= {
+            f"{name}_mse": _mse(learner, target[test], output),
+            f"{name}_mean_image_mse": _mse(learner, target[test], average),
+        }
     return result | {"first_task_change": float((learner.translate(first[0]) - first[1]).abs().max())}

@@ -69,5 +69,8 @@ def cycle(trial: Trial) -> dict:
         result[f"{name}_minutes"] = (time.perf_counter() - start) / 60
         samples = torch.cat([learner.sample(5000, label=label, seed=label) for label in range(10)])
         images = generated(learner, samples, [label for label in range(10) for _ in range(5000)])
-        result[f"{name}_acc"], result[f"{name}_r_acc"] = accuracy(trial.judge(train), images), accuracy(trial.judge(images), test)
+        result[f"{name}_acc"], result[f"{name}_r_acc"] = (
+            accuracy(trial.judge(train), images),
+            accuracy(trial.judge(images), test),
+        )
     return result

@@ -63,7 +63,9 @@ class Graph:
         self.nodes.append(helper.make_node(kind, names, [name or node], node, **attributes))
         return name or node
 
-    def model(self, inputs: Mapping[str, Sequence[int]], outputs: Mapping[str, Sequence[int]], metadata: Mapping[str, Any]) -> ModelProto:
+    def model(
+        self, inputs: Mapping[str, Sequence[int]], outputs: Mapping[str, Sequence[int]], metadata: Mapping[str, Any]
+    ) -> ModelProto:
         sides = (
             [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape]) for name, shape in side.items()]
             for side in (inputs, outputs)
@@ -90,22 +92,38 @@ class Graph:
     def upsample(self, x: str, layer: Layer) -> str:
         """A 4x4 transposed convolution of stride 2, as a 2x2 convolution to its four phases and DepthToSpace."""
         k, _, _, c = layer.weight.shape
-        weight = layer.weight.reshape(k, 2, 2, 2, 2, c)[:, ::-1, :, ::-1].transpose(2, 4, 5, 0, 1, 3).reshape(4 * c, k, 2, 2)
+        weight = (
+            layer.weight.reshape(k, 2, 2, 2, 2, c)[:, ::-1, :, ::-1].transpose(2, 4, 5, 0, 1, 3).reshape(4 * c, k, 2, 2)
+        )
         x = self.activate(self("Conv", x, weight, np.tile(layer.bias, 4), pads=[1] * 4), layer)
         return self("Slice", self("DepthToSpace", x, blocksize=2), [1, 1], [-1, -1], [2, 3])
 
     def network(self, x: str, layers: list[Layer], before: Shape, last: Shape | None = None) -> str:
-        for layer, after in zip(layers, [*(following.input for following in layers[1:]), last or layers[-1].output], strict=True):
+        for layer, after in zip(
+            layers, [*(following.input for following in layers[1:]), last or layers[-1].output], strict=True
+        ):
             if layer.dense:
                 x = self.dense(x if before[:2] == (1, 1) else self("Flatten", x), layer, before, after)
-            elif layer.up and (layer.weight.shape[1:3], layer.stride, layer.pad) == ((4, 4), 2, 1) and layer.output[0] == 2 * layer.input[0]:
+            elif (
+                layer.up
+                and (layer.weight.shape[1:3], layer.stride, layer.pad) == ((4, 4), 2, 1)
+                and layer.output[0] == 2 * layer.input[0]
+            ):
                 x = self.upsample(x, layer)
             else:
-                geometry = {"strides": [layer.stride] * 2, "pads": [layer.pad] * 4}
+                geometry: dict[str, Any] = {"strides": [layer.stride] * 2, "pads": [layer.pad] * 4}
                 if layer.up:
-                    reach = [(layer.input[i] - 1) * layer.stride - 2 * layer.pad + layer.weight.shape[i + 1] for i in (0, 1)]
+                    reach = [
+                        (layer.input[i] - 1) * layer.stride - 2 * layer.pad + layer.weight.shape[i + 1] for i in (0, 1)
+                    ]
                     geometry["output_padding"] = [layer.output[i] - reach[i] for i in (0, 1)]
-                x = self("ConvTranspose" if layer.up else "Conv", x, layer.weight.transpose(0, 3, 1, 2), layer.bias, **geometry)
+                x = self(
+                    "ConvTranspose" if layer.up else "Conv",
+                    x,
+                    layer.weight.transpose(0, 3, 1, 2),
+                    layer.bias,
+                    **geometry,
+                )
                 x = self.activate(x, layer)
             before = after if layer.dense else layer.output
         return x
@@ -120,7 +138,9 @@ class Graph:
             return self("Mul", self("Sqrt", self("Add", pool(x, cell), 1e-4)), weight)
 
         def edge(axis: int) -> str:
-            gap = self("Abs", self("Sub", self("Slice", grey, [1], [32], [axis]), self("Slice", grey, [0], [31], [axis])))
+            gap = self(
+                "Abs", self("Sub", self("Slice", grey, [1], [32], [axis]), self("Slice", grey, [0], [31], [axis]))
+            )
             return self("Pad", gap, [0] * 4 + [int(i == axis) for i in range(4)])
 
         x = pool(x, size // 32) if size > 32 else x
@@ -166,5 +186,9 @@ def student_model(student: Student, metadata: Mapping[str, Any], compact: bool =
 
 def decoder_model(student: Student, metadata: Mapping[str, Any]) -> ModelProto:
     g, latent = Graph(), student.decoder[0].input
-    g("Identity", g.network("latent", student.decoder, latent, (student.size, student.size, student.channels)), name="image")
+    g(
+        "Identity",
+        g.network("latent", student.decoder, latent, (student.size, student.size, student.channels)),
+        name="image",
+    )
     return g.model({"latent": latent[2:]}, {"image": (student.channels, student.size, student.size)}, metadata)

@@ -24,8 +24,13 @@ def quantised(model: onnx.ModelProto, inputs: Array) -> onnx.ModelProto:
         source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
         quantization.shape_inference.quant_pre_process(model, source, skip_optimization=True, skip_symbolic_shape=True)
         quantization.quantize_static(
-            source, result, _Batches(model.graph.input[0].name, inputs), nodes_to_quantize=layers, per_channel=True,
-            activation_type=quantization.QuantType.QUInt8, weight_type=quantization.QuantType.QInt8,
+            source,
+            result,
+            _Batches(model.graph.input[0].name, inputs),
+            nodes_to_quantize=layers,
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
             reduce_range=True,  # 7-bit weights: without VNNI, 8-bit products overflow
-        )  # fmt: skip
+        )
         return onnx.load(result)

@@ -33,7 +33,9 @@ def _version(wanted: bool) -> None:
 
 
 @app.callback()
-def _options(version: bool = typer.Option(False, "--version", callback=_version, help="Show the version and exit.")) -> None:
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_version, help="Show the version and exit."),
+) -> None:
     log = logging.getLogger("fastlife")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)

@@ -46,12 +46,17 @@ def demo(
         parts[-1] = scenarios.inverted(parts[-1])
         return [dataclasses.replace(part, name=name) for name, part in zip(TASKS, parts, strict=True)]
 
-    learners = {"with replay": fastlife.create("dts", device=device), "without replay": fastlife.create("finetune", device=device)}
+    learners = {
+        "with replay": fastlife.create("dts", device=device),
+        "without replay": fastlife.create("finetune", device=device),
+    }
     kept, tests = learners["with replay"], tasks("test")
     kept.save(run)
     with progress() as show:
         for (kind, learner), task in itertools.product(learners.items(), tasks("train")):
-            learner.learn(task, steps=steps, name=task.name if learner is kept else f"{task.name}, {kind}", callbacks=[show])
+            learner.learn(
+                task, steps=steps, name=task.name if learner is kept else f"{task.name}, {kind}", callbacks=[show]
+            )
             kept.save(run)
         show({"event": "busy", "name": "exporting"})
         difference = kept.export(run / "export")["difference"]
@@ -61,7 +66,10 @@ def demo(
     ways["in ONNX Runtime"] = lambda images: torch.from_numpy(runtime.reconstruct(images.pixels))  # type: ignore[assignment, misc]
     outputs = {kind: [way(test) for test in tests] for kind, way in ({"test images": kept.preprocess} | ways).items()}
     errors = {
-        kind: [float((y - x).square().sum((1, 2, 3)).mean()) for x, y in zip(outputs["test images"], outputs[kind], strict=True)]
+        kind: [
+            float((y - x).square().sum((1, 2, 3)).mean())
+            for x, y in zip(outputs["test images"], outputs[kind], strict=True)
+        ]
         for kind in ways
     }
 
@@ -75,7 +83,13 @@ def demo(
     figure.savefig(run / "demo.png", dpi=90)
 
     answer(
-        {"run": str(run), "tasks": list(TASKS), "mse": errors, "onnx_difference": difference, "picture": str(run / "demo.png")},
+        {
+            "run": str(run),
+            "tasks": list(TASKS),
+            "mse": errors,
+            "onnx_difference": difference,
+            "picture": str(run / "demo.png"),
+        },
         as_json,
         "Reconstruction error on test images after the last task (MSE, lower is better):",
         *table(["task", *errors], zip(TASKS, *errors.values(), strict=True)),

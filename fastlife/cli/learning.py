@@ -25,7 +25,9 @@ def _config(folder: RunFolder, given: dict[str, Any]) -> settings.Config:
     saved = folder.manifest()["current"]["learner"]["config"]
     for name, value in settings.checked(given).items():
         if value != (own := getattr(settings.Config(**saved), name)):
-            raise InputError(f"{folder.path} was made with {name} {own}, not {value}; leave the option out, or start a new run")
+            raise InputError(
+                f"{folder.path} was made with {name} {own}, not {value}; leave the option out, or start a new run"
+            )
     return settings.Config(**saved)
 
 
@@ -40,9 +42,13 @@ def learn(
     seed: Annotated[int | None, Option(help="Fixes every random number.  [default: 0]")] = None,
     preset: Annotated[str | None, Option(help="default, or paper for the published method.")] = None,
     config: Annotated[Path | None, Option(help="A TOML file of settings.")] = None,
-    set_: Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="One setting; repeat for more.")] = None,
+    set_: Annotated[
+        list[str] | None, Option("--set", metavar="NAME=VALUE", help="One setting; repeat for more.")
+    ] = None,
     targets: Annotated[list[str] | None, Option(help="For gmm: a source's paired images; one for each source.")] = None,
-    withhold: Annotated[list[str] | None, Option(metavar="LABEL", help="Do not replay this label; repeat for more.")] = None,
+    withhold: Annotated[
+        list[str] | None, Option(metavar="LABEL", help="Do not replay this label; repeat for more.")
+    ] = None,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also log to RUN/tensorboard.")] = False,
     checkpoint_seconds: Annotated[float, Option(min=0, max=60, help="Time between checkpoints.")] = 30,
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.  [default: auto]")] = None,
@@ -54,7 +60,7 @@ def learn(
     After an interruption, the same command resumes.
     """
     flags = {"method": method, "size": size, "channels": channels, "seed": seed, "preset": preset}
-    flags |= {"labels": labels or None, "steps": steps, "device": device, "backend": backend}  # type: ignore[dict-item]
+    flags |= {"labels": labels or None, "steps": steps, "device": device, "backend": backend}
     given = (settings.read_toml(config) if config else {}) | dict(map(settings.assignment, set_ or []))
     given |= {name: value for name, value in flags.items() if value is not None}
     call, folder = settings.Call(**settings.checked(given, settings.Call, settings.Config)), RunFolder(run)
@@ -85,10 +91,12 @@ def learn(
         if distributed.agreed(folder.exists()):
             _config(folder, dataclasses.asdict(wanted))
             learner = fastlife.load(run, device=call.device, backend=call.backend)
-        callbacks = [show, logs.JsonLines(folder.path / LOG)] if first else []
+        callbacks: list[Any] = [show, logs.JsonLines(folder.path / LOG)] if first else []
         callbacks += [logs.TensorBoard(folder.path / "tensorboard")] if first and tensorboard else []
         try:
-            records = learn_into(folder, learner, tasks, Session(call.steps or None, withhold or (), callbacks), checkpoint_seconds)
+            records = learn_into(
+                folder, learner, tasks, Session(call.steps or None, withhold or (), callbacks), checkpoint_seconds
+            )
         except KeyboardInterrupt:
             print(f"interrupted; {printable(run)} is intact, and the same command resumes", file=sys.stderr)
             raise Exit(130) from None
@@ -98,7 +106,14 @@ def learn(
 
 def _task_table(tasks: list[dict[str, Any]]) -> list[str]:
     rows = [
-        [t["name"] + (f" from image {t['start']}" if t.get("start") else ""), t["images"], t["steps"], t["decision"], t["expert"], explain(t)]
+        [
+            t["name"] + (f" from image {t['start']}" if t.get("start") else ""),
+            t["images"],
+            t["steps"],
+            t["decision"],
+            t["expert"],
+            explain(t),
+        ]
         for t in tasks
     ]
     pruned = [
@@ -110,9 +125,12 @@ def _task_table(tasks: list[dict[str, Any]]) -> list[str]:
 
 
 def check(
-    run: options.Run, source: options.Source, device: options.Device = "auto", backend: options.Backend = "auto",
+    run: options.Run,
+    source: options.Source,
+    device: options.Device = "auto",
+    backend: options.Backend = "auto",
     as_json: options.Json = False,
-) -> None:  # fmt: skip
+) -> None:
     """Say whether SOURCE would get a new expert, and why. Changes nothing."""
     decision = fastlife.load(run, device=device, backend=backend).check(source)
     scores = table(["expert", "score"], zip(decision["experts"], decision["scores"], strict=True))
@@ -124,8 +142,9 @@ def status(run: options.Run, as_json: options.Json = False) -> None:
     s = summary(RunFolder(run))
     c, parameters = s["config"], s["parameters"]
     lines = [
-        f"{s['method']} ({c['preset']} preset) on {c['size']}x{c['size']}x{c['channels']} images; experts: {s['experts']}; labels: {len(s['labels'])}",
-        f"student {parameters['student']:,} parameters, teacher {parameters['teacher']:,}, {s['bytes'] / 1e6:.1f} MB on disk",
+        f"{s['method']} ({c['preset']} preset) on {c['size']}x{c['size']}x{c['channels']} images",
+        f"experts: {s['experts']}; labels: {len(s['labels'])}; {s['bytes'] / 1e6:.1f} MB on disk",
+        f"parameters: student {parameters['student']:,}, teacher {parameters['teacher']:,}",
         "",
         *_task_table(s["tasks"]),
         *[f"{s['unfinished']} is unfinished; the same learn command resumes it"] * bool(s["unfinished"]),

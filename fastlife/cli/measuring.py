@@ -16,7 +16,9 @@ from fastlife.config import configure, unknown
 def eval_(
     run: options.Run,
     sources: options.Sources,
-    frechet: Annotated[bool, Option("--frechet", help="Also the Fréchet distances of reconstructions and samples.")] = False,
+    frechet: Annotated[
+        bool, Option("--frechet", help="Also the Fréchet distances of reconstructions and samples.")
+    ] = False,
     features: Annotated[str, Option(help=f"For --frechet: {options.FEATURES}")] = "appearance",
     teacher: options.Teacher = False,
     expert: options.Expert = None,
@@ -29,23 +31,36 @@ def eval_(
     with progress() as show:
         for done, source in enumerate(sources):
             show({"event": "busy", "name": "measuring", "done": done, "total": len(sources)})
-            results.append(fastlife.evaluation.evaluate(learner, source, frechet=features if frechet else None, teacher=teacher, expert=expert))
-    flat = [r | {f"{key} ({features})": r["frechet"][key] for key in ("reconstructions", "samples") if frechet} for r in results]
+            results.append(
+                fastlife.evaluation.evaluate(
+                    learner, source, frechet=features if frechet else None, teacher=teacher, expert=expert
+                )
+            )
+    flat = [
+        r | {f"{key} ({features})": r["frechet"][key] for key in ("reconstructions", "samples") if frechet}
+        for r in results
+    ]
     columns = [key for key in dict.fromkeys(key for row in flat for key in row) if key != "frechet"]
     answer({"sources": results}, as_json, *table(columns, ([row.get(key, "") for key in columns] for row in flat)))
 
 
 def _cell(value: object) -> object:
     """A spreadsheet would run text that starts like a formula. A leading apostrophe keeps it text."""
-    risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) and not re.fullmatch(r"[+-]\d+(\.\d+)?", value)
+    risky = (
+        isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) and not re.fullmatch(r"[+-]\d+(\.\d+)?", value)
+    )
     return f"'{value}" if risky else value
 
 
 def predict(
-    run: options.Run, source: options.Source, output: options.Output = Path("predictions.csv"),
-    teacher: options.Teacher = False, device: options.Device = "auto", backend: options.Backend = "auto",
+    run: options.Run,
+    source: options.Source,
+    output: options.Output = Path("predictions.csv"),
+    teacher: options.Teacher = False,
+    device: options.Device = "auto",
+    backend: options.Backend = "auto",
     as_json: options.Json = False,
-) -> None:  # fmt: skip
+) -> None:
     """Write a CSV with each image's name, expert, novelty score and, where labels were learnt, label."""
     learner, output = fastlife.load(run, device=device, backend=backend), destination(output, ".csv", ".txt")
     rows: list[tuple[Any, ...]] = []
@@ -56,20 +71,27 @@ def predict(
         labels = [learner.predict(batch, teacher)] if learner.labels else []
         rows += zip(names, learner.predict_expert(batch, teacher), scores, *labels, strict=True)
     with output.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        csv.writer(file).writerows([["name", "expert", "score", "label"][: len(rows[0])], *(map(_cell, row) for row in rows)])
+        csv.writer(file).writerows(
+            [["name", "expert", "score", "label"][: len(rows[0])], *(map(_cell, row) for row in rows)]
+        )
     answer({"file": str(output), "count": len(rows)}, as_json, f"wrote {len(rows)} rows to {output}")
 
 
 def report(
     run: options.Run,
-    output: Annotated[Path | None, Option("--output", "-o", help="The page to write.  [default: RUN/report.html]")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The page to write.  [default: RUN/report.html]")
+    ] = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Write one self-contained HTML page about the run."""
     from fastlife.evaluation.report import render
 
-    page, output = render(fastlife.load(run, device=device), run.resolve().name), destination(output or run / "report.html", ".html", ".htm")
+    page, output = (
+        render(fastlife.load(run, device=device), run.resolve().name),
+        destination(output or run / "report.html", ".html", ".htm"),
+    )
     output.write_text(page, encoding="utf-8", errors="backslashreplace")
     answer({"file": str(output)}, as_json, f"wrote {output}")
 
@@ -82,7 +104,11 @@ def export(
 ) -> None:
     """Write the student as ONNX, once ONNX Runtime has agreed with PyTorch."""
     result = fastlife.load(run, device="cpu").export(out, int8)
-    rows = [[kind, result[kind]["bytes"] / 1e6, result[kind]["ms_for_64"], result[kind]["mse"]] for kind in ("float32", "int8") if kind in result]
+    rows = [
+        [kind, result[kind]["bytes"] / 1e6, result[kind]["ms_for_64"], result[kind]["mse"]]
+        for kind in ("float32", "int8")
+        if kind in result
+    ]
     lines = [
         f"wrote student.onnx and decoder.onnx to {out}; float32 is within {result['difference']:.1e} of PyTorch",
         *table(["student", "MB", "ms for 64 images", "MSE on replay"], rows),
@@ -93,10 +119,15 @@ def export(
 
 
 def distance(
-    a: options.Source, b: options.Source, features: Annotated[str, Option(help=options.FEATURES)] = "appearance",
-    size: options.Size = 32, channels: options.Channels = 3, device: options.Device = "auto",
-    backend: options.Backend = "auto", as_json: options.Json = False,
-) -> None:  # fmt: skip
+    a: options.Source,
+    b: options.Source,
+    features: Annotated[str, Option(help=options.FEATURES)] = "appearance",
+    size: options.Size = 32,
+    channels: options.Channels = 3,
+    device: options.Device = "auto",
+    backend: options.Backend = "auto",
+    as_json: options.Json = False,
+) -> None:
     """The Fréchet distance between two sources."""
     from fastlife.methods.state import choose_device
     from fastlife.parts import features as extracting
@@ -112,12 +143,18 @@ def distance(
                 parts.append(extracting.moments(function, images.pixels[start : start + 256], where))
                 parts = [sum(parts[1:], parts[0])]
             sets += parts
-    value = float(fastlife.ops.frechet_distance(*sets, backend=backend))
-    answer({"distance": value, "features": features, "counts": [m.count for m in sets]}, as_json, f"{value:.6g} ({features} features)")
+    value = float(fastlife.ops.frechet_distance(sets[0], sets[1], backend))
+    answer(
+        {"distance": value, "features": features, "counts": [m.count for m in sets]},
+        as_json,
+        f"{value:.6g} ({features} features)",
+    )
 
 
 def bench(
-    only: Annotated[list[str] | None, Option(help="check, step, critic, experts, distance, nearest or moments.")] = None,
+    only: Annotated[
+        list[str] | None, Option(help="check, step, critic, experts, distance, nearest or moments.")
+    ] = None,
     experts: Annotated[int, Option(min=1, max=256)] = 8,
     images: Annotated[int, Option(min=4, max=100_000, help="Images in a check, and rows in a distance.")] = 1000,
     dimensions: Annotated[int, Option(min=1, max=8192, help="Features in a distance.")] = 512,
@@ -139,7 +176,9 @@ def bench(
     on = choose_device(device)
     builders = {
         "check": lambda: cases.expansion_check(experts, images, on, features=features, **shape),
-        "step": lambda: cases.training_step(experts, on, student_width=width, batch=batch, student_batch=batch, **shape),
+        "step": lambda: cases.training_step(
+            experts, on, student_width=width, batch=batch, student_batch=batch, **shape
+        ),
         "critic": lambda: cases.critic_step(batch=batch, device=on, **shape),
         "experts": lambda: cases.experts_forward([max(1, batch // experts)] * experts, device=on, **shape),
         "distance": lambda: cases.distance(images, dimensions, on),
@@ -154,4 +193,9 @@ def bench(
             show({"event": "busy", "name": "timing", "done": done, "total": len(only or builders)})
             results.append(race(builders[name](), 0.5))
     rows = [[r["case"], r["ms"], r["stock_ms"][r["fastest_stock"]], r["ratio"], r["fastest_stock"]] for r in results]
-    answer({"hardware": hardware(on), "rows": results}, as_json, hardware(on), *table(["work", "ms", "stock ms", "ratio", "fastest stock way"], rows))
+    answer(
+        {"hardware": hardware(on), "rows": results},
+        as_json,
+        hardware(on),
+        *table(["work", "ms", "stock ms", "ratio", "fastest stock way"], rows),
+    )

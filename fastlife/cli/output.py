@@ -33,7 +33,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     cells = [list(header), *([f"{v:.3f}" if isinstance(v, float) else printable(v) for v in row] for row in body)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     sides = [">" if any(isinstance(row[i], int | float) for row in body) else "<" for i in range(len(header))]
-    return ["  ".join(f"{cell:{s}{w}}" for cell, s, w in zip(row, sides, widths, strict=True)).rstrip() for row in cells]
+    return [
+        "  ".join(f"{cell:{s}{w}}" for cell, s, w in zip(row, sides, widths, strict=True)).rstrip() for row in cells
+    ]
 
 
 @contextlib.contextmanager
@@ -44,10 +46,17 @@ def progress(shown: bool = True) -> Iterator[Callable[[dict[str, Any]], None]]:
 
     columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.TaskProgressColumn()
     hidden = not (shown and sys.stderr.isatty())
-    with bars.Progress(*columns, bars.TimeRemainingColumn(), console=Console(stderr=True), transient=True, disable=hidden, redirect_stdout=sys.stdout.isatty()) as live:
+    with bars.Progress(
+        *columns,
+        bars.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        disable=hidden,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as live:
         rows: dict[str, Any] = {}
 
-        def show(kind: str, label: str, done: float, total: float | None) -> None:
+        def show(kind: str, label: str, done: int, total: int | None) -> None:
             if kind in rows and (rows[kind][1] != label or rows[kind][2] > done):
                 live.remove_task(rows.pop(kind)[0])
             row = rows[kind][0] if kind in rows else live.add_task(printable(label), total=total, completed=done)

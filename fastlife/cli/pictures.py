@@ -31,7 +31,9 @@ def _first(learner: "Learner", source: str, count: int) -> "Images":
 def _write(output: Path, as_json: bool, layout: str, *arguments: Any) -> None:
     from fastlife.evaluation import pictures
 
-    getattr(pictures, layout)(*arguments).save(destination(output, ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"))
+    getattr(pictures, layout)(*arguments).save(
+        destination(output, ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
+    )
     answer({"file": str(output)}, as_json, f"wrote {output}")
 
 
@@ -54,10 +56,14 @@ def sample(
 
 
 def reconstruct(
-    run: options.Run, source: options.Source, output: options.Output = Path("reconstructions.png"),
-    count: options.Count = 24, teacher: options.Teacher = False, device: options.Device = "auto",
+    run: options.Run,
+    source: options.Source,
+    output: options.Output = Path("reconstructions.png"),
+    count: options.Count = 24,
+    teacher: options.Teacher = False,
+    device: options.Device = "auto",
     as_json: options.Json = False,
-) -> None:  # fmt: skip
+) -> None:
     """Draw the first images of SOURCE above their reconstructions."""
     learner = fastlife.load(run, device=device)
     images = _first(learner, source, count)
@@ -99,10 +105,14 @@ def traverse(
 
 
 def translate(
-    run: options.Run, source: options.Source, output: options.Output = Path("translations.png"),
-    count: options.Count = 24, expert: options.Expert = None, device: options.Device = "auto",
+    run: options.Run,
+    source: options.Source,
+    output: options.Output = Path("translations.png"),
+    count: options.Count = 24,
+    expert: options.Expert = None,
+    device: options.Device = "auto",
     as_json: options.Json = False,
-) -> None:  # fmt: skip
+) -> None:
     """Draw the first images of SOURCE above their translations, for a gmm run that learnt --targets."""
     learner = fastlife.load(run, device=device)
     images = _first(learner, source, count)

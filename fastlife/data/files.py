@@ -40,7 +40,9 @@ def image_files(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be listed: {error.strerror}")
 
-    found, others, seen = [], [], set()
+    found: list[Path] = []
+    others: list[Path] = []
+    seen = set()
     for root, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         seen.add(os.path.realpath(root))
         visible = (name for name in sorted(folders) if not name.startswith(".") and name not in ("__MACOSX", "@eaDir"))

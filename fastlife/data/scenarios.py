@@ -44,7 +44,9 @@ def mirrored(images: Images) -> Images:
 def rotated(images: Images, degrees: float) -> Images:
     """Counter-clockwise, with black corners."""
     planes = images.pixels.transpose(0, 3, 1, 2)
-    turned = [Image.fromarray(p).rotate(degrees, Image.Resampling.BILINEAR) for p in planes.reshape(-1, *planes.shape[2:])]
+    turned = [
+        Image.fromarray(p).rotate(degrees, Image.Resampling.BILINEAR) for p in planes.reshape(-1, *planes.shape[2:])
+    ]
     pixels = np.stack([np.asarray(plane) for plane in turned]).reshape(planes.shape).transpose(0, 2, 3, 1).copy()
     return replace(images, pixels=pixels, name=f"{images.name} at {degrees:g} degrees")
 

@@ -40,12 +40,16 @@ class Reader:
     size: int = 32
     channels: int = 3
 
-    def read(self, source: Source, labels: Any = None, split: str = "train", targets: Source = None, name: str | None = None) -> Images:
+    def read(
+        self, source: Source, labels: Any = None, split: str = "train", targets: Source = None, name: str | None = None
+    ) -> Images:
         """The whole source, decoded once. `labels` is a sequence, or True for the source's own."""
         images = join(self.batches(source, labels, split), name or name_of(source))
         return images if targets is None else replace(images, targets=_paired(images, self.read(targets, None, split)))
 
-    def batches(self, source: Source, labels: Any = None, split: str = "train", optional: bool = False) -> Iterator[Images]:
+    def batches(
+        self, source: Source, labels: Any = None, split: str = "train", optional: bool = False
+    ) -> Iterator[Images]:
         """The source bit by bit. With `optional`, a source that has no labels of its own is accepted."""
         name, count = name_of(source), 0
         given = None if labels is None or isinstance(labels, bool) else _labels(labels)

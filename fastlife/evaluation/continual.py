@@ -14,7 +14,9 @@ from fastlife.methods.model import Model
 from fastlife.parts.vae import reconstruction_error
 
 
-def accuracy_matrix(learner: Learner, tasks: Sequence[Source], tests: Sequence[Source], steps: int | None = None) -> Any:
+def accuracy_matrix(
+    learner: Learner, tasks: Sequence[Source], tests: Sequence[Source], steps: int | None = None
+) -> Any:
     """Learns the labelled tasks in turn. Entry [i, j] is the accuracy on test j after task i."""
     rows = []
     for task in tasks:

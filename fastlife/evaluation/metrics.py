@@ -32,9 +32,14 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
 
 
 def evaluate(
-    model: Model, source: Source, labels: Any = True, *, frechet: str | None = None, teacher: bool = False,
+    model: Model,
+    source: Source,
+    labels: Any = True,
+    *,
+    frechet: str | None = None,
+    teacher: bool = False,
     expert: int | None = None,
-) -> dict[str, Any]:  # fmt: skip
+) -> dict[str, Any]:
     """On the source's test split. `frechet` names the features for the distances of reconstructions and samples.
 
     With `teacher` or `expert`, a teacher of VAE experts answers in place of the student.
@@ -52,7 +57,11 @@ def evaluate(
             count += len(batch)
             if function:
                 drawn = model.sample(len(batch), expert, teacher=teacher, seed=count)
-                for key, images in ("real", batch.pixels), ("reconstructions", model.reconstruct(batch, teacher, expert)), ("samples", drawn):
+                for key, images in (
+                    ("real", batch.pixels),
+                    ("reconstructions", model.reconstruct(batch, teacher, expert)),
+                    ("samples", drawn),
+                ):
                     pixels = images.permute(0, 2, 3, 1).numpy() if isinstance(images, Tensor) else images
                     found = features.moments(function, pixels, model.device)
                     moments[key] = moments[key] + found if key in moments else found
@@ -66,5 +75,7 @@ def evaluate(
         result["accuracy"] = hits / labelled
     if function:
         real = moments.pop("real")
-        result["frechet"] = {"features": frechet} | {key: float(frechet_distance(real, m)) for key, m in moments.items()}
+        result["frechet"] = {"features": frechet} | {
+            key: float(frechet_distance(real, m)) for key, m in moments.items()
+        }
     return result

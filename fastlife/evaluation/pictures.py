@@ -18,5 +18,7 @@ def grid(images: Tensor, columns: int) -> Image.Image:
 def in_pairs(above: Tensor, below: Tensor, columns: int = 12) -> Image.Image:
     """Rows of `above`, each followed by the same row of `below`."""
     columns = min(columns, len(above))
-    padded = [torch.cat([x, x.new_ones(-len(x) % columns, *x.shape[1:])]).unflatten(0, (-1, columns)) for x in (above, below)]
+    padded = [
+        torch.cat([x, x.new_ones(-len(x) % columns, *x.shape[1:])]).unflatten(0, (-1, columns)) for x in (above, below)
+    ]
     return grid(torch.stack(padded, 1).flatten(0, 2), columns)

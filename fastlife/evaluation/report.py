@@ -64,7 +64,9 @@ def _latents(axes: Axes, learner: Learner) -> None:
     z = torch.nn.functional.pad(z - z.mean(0), (0, 1))
     plane = z @ torch.linalg.svd(z, full_matrices=False).Vh[:2].T
     for expert, points in zip(learner.teacher.ids, plane.split(count), strict=True):
-        axes.scatter(*points.T, s=8, alpha=0.6, linewidths=0, color=f"C{expert % 10}", label=f"expert {expert}")
+        axes.scatter(
+            points[:, 0], points[:, 1], s=8, alpha=0.6, linewidths=0, color=f"C{expert % 10}", label=f"expert {expert}"
+        )
     axes.set(xlabel="first principal component", ylabel="second")
 
 
@@ -80,17 +82,30 @@ def render(learner: Learner, title: str) -> str:
     for expert in ids:
         rows = [learner.sample(COLUMNS, expert, teacher=True, seed=0)] if learner.teacher[expert].sampler() else []
         picture = grid(torch.cat([*rows, learner.sample(COLUMNS, expert, seed=0)]), COLUMNS)
-        names = dict.fromkeys(task["name"] for task in learner.tasks if learner.teacher.domains[task["expert"]].expert == expert)
+        names = dict.fromkeys(
+            task["name"] for task in learner.tasks if learner.teacher.domains[task["expert"]].expert == expert
+        )
         experts.append({"id": expert, "tasks": list(names), "picture": _address(picture.save)})
     starts = (ids * 4)[: min(8, max(4, len(ids)))]
-    ends = [torch.cat([learner.sample(1, e, seed=seed + i) for i, e in enumerate(order)]) for seed, order in [(0, starts), (99, starts[1:] + starts[:1])]]
-    values: dict[str, Any] = {draw.__name__[1:]: _chart(draw, learner) for draw in (_scores, _forgetting, _latents, _time)}
+    ends = [
+        torch.cat([learner.sample(1, e, seed=seed + i) for i, e in enumerate(order)])
+        for seed, order in [(0, starts), (99, starts[1:] + starts[:1])]
+    ]
+    values: dict[str, Any] = {
+        draw.__name__[1:]: _chart(draw, learner) for draw in (_scores, _forgetting, _latents, _time)
+    }
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
         (resources.files("fastlife.evaluation") / "report.html").read_text(encoding="utf-8")
     )
     return template.render(
-        values, title=title, config=learner.config, labels=learner.labels, experts=experts, explain=explain,
-        tasks=learner.tasks, generates=learner.teacher[ids[0]].sampler() is not None,
+        values,
+        title=title,
+        config=learner.config,
+        labels=learner.labels,
+        experts=experts,
+        explain=explain,
+        tasks=learner.tasks,
+        generates=learner.teacher[ids[0]].sampler() is not None,
         parameters=sum(p.numel() for p in learner.student.parameters()),
         paths=_address(grid(learner.interpolate(ends[0], ends[1], COLUMNS).flatten(0, 1), COLUMNS).save),
-    )  # fmt: skip
+    )

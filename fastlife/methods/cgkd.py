@@ -20,16 +20,25 @@ from fastlife.training.loop import Callback
 
 class Cgkd(Dts):
     def learn(
-        self, images: Source, labels: Any = None, steps: int | None = None, *, targets: Source = None,
-        name: str | None = None, withhold: Sequence[Label] = (), callbacks: Iterable[Callback] = (),
-    ) -> Record:  # fmt: skip
+        self,
+        images: Source,
+        labels: Any = None,
+        steps: int | None = None,
+        *,
+        targets: Source = None,
+        name: str | None = None,
+        withhold: Sequence[Label] = (),
+        callbacks: Iterable[Callback] = (),
+    ) -> Record:
         """Continues the stream. An iterable is read as it is learnt, in constant memory, and may be endless.
 
         `steps` are spread over the images; for an iterable, they are the updates for each half of the memory.
         If learning fails or is interrupted, the chunks that were finished are kept.
         """
         if not is_stream(images) or targets is not None:
-            return super().learn(images, labels, steps, targets=targets, name=name, withhold=withhold, callbacks=callbacks)
+            return super().learn(
+                images, labels, steps, targets=targets, name=name, withhold=withhold, callbacks=callbacks
+            )
         session = Session(steps, withhold, list(callbacks))
         return self.stream(self.reader.batches(images, labels), name or "stream", None, session)
 
@@ -79,5 +88,11 @@ class Cgkd(Dts):
             steps = max(owed, math.ceil(c.updates_per_batch * count / c.batch))
         domain.steps += steps
         steady = min(1.0, count / min(c.memory // 2, domain.images + count))  # a small chunk is topped up by replay
-        self.teach(self.lesson(chunk.images, number, session, steady), steps, "decay" if chunk.last else "steady", record, session)
+        self.teach(
+            self.lesson(chunk.images, number, session, steady),
+            steps,
+            "decay" if chunk.last else "steady",
+            record,
+            session,
+        )
         return record

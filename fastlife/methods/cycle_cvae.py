@@ -22,26 +22,39 @@ class CycleCvae(SelfReplaying):
     def require_suitable(self, images: Images) -> None:
         super().require_suitable(images)
         if images.labels is None or None in images.labels:
-            raise InputError(f"cycle-cvae needs a label for every image, and {images.name} lacks some; learn with labels")
+            raise InputError(
+                f"cycle-cvae needs a label for every image, and {images.name} lacks some; learn with labels"
+            )
 
     def jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
         c, student, table, real = self.config, self.student, lesson.table, lesson.real
         memory = self.replay(lesson.old)
-        adam = lesson.optimise("student", [student.encoder, student.decoder, student.expert_head], c.learning_rate, BETAS)
+        adam = lesson.optimise(
+            "student", [student.encoder, student.decoder, student.expert_head], c.learning_rate, BETAS
+        )
 
         def elbo(batch: Batch) -> Fit:
-            return student.fit(batch.images, table.expert[batch.modes], table.label[batch.modes], self.backend, lesson.progress)
+            return student.fit(
+                batch.images, table.expert[batch.modes], table.label[batch.modes], self.backend, lesson.progress
+            )
 
         def step() -> Losses:
             assert real is not None
             batch = real(c.batch)
             new = elbo(batch)  # eq. 8
-            loss = new.loss.mean() + c.cycle_weight * elbo(Batch(new.output.detach(), batch.modes)).loss.mean()  # eq. 10
+            loss = (
+                new.loss.mean() + c.cycle_weight * elbo(Batch(new.output.detach(), batch.modes)).loss.mean()
+            )  # eq. 10
             if memory:
                 latent, recalled = memory.recall(c.student_batch)
                 loss = loss + c.memory_weight * elbo(recalled).loss.mean()  # eq. 9
                 if c.distil:  # the same latent keeps its picture, so memories do not blur from task to task
-                    loss = loss + 16 * c.distil * reconstruction_error(student.decode(latent, self.backend), recalled.images).mean()
+                    loss = (
+                        loss
+                        + 16
+                        * c.distil
+                        * reconstruction_error(student.decode(latent, self.backend), recalled.images).mean()
+                    )
             adam.minimise(loss)  # eq. 11
             return {"student": loss, "mse": new.error.mean()}
 
@@ -54,5 +67,8 @@ class CycleCvae(SelfReplaying):
         assert lesson.real is not None
         with self.using():
             batches = (lesson.real(128) for _ in range(2 * PRIOR_IMAGES // 128))
-            pairs = [(self.student.encode(x, self.backend, sampled=True)[:, : self.config.latent], modes) for x, modes in batches]
+            pairs = [
+                (self.student.encode(x, self.backend, sampled=True)[:, : self.config.latent], modes)
+                for x, modes in batches
+            ]
         return torch.cat([z for z, _ in pairs]), torch.cat([modes for _, modes in pairs])

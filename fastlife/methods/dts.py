@@ -9,6 +9,7 @@ from fastlife.methods.learner import PRIOR_IMAGES, Learner, Record, Session
 from fastlife.methods.lesson import Lesson
 from fastlife.parts.batches import Batch
 from fastlife.parts.classifying import ClassifierLoss
+from fastlife.parts.echo import Echo
 from fastlife.parts.experts import BETAS
 from fastlife.training import distributed
 from fastlife.training.graphs import Losses, Step, in_parallel
@@ -38,9 +39,15 @@ class Dts(Learner):
             yield step
 
     def settle(self, lesson: Lesson, draw: Callable[[], Batch]) -> None:
-        with distributed.alone():
-            batches = (draw() for _ in range(2 * PRIOR_IMAGES // self.config.batch))
-            self.teacher[lesson.expert].settle(((x, lesson.table.code[modes]) for x, modes in batches), self.backend)
+        """Fits what the trained expert and its echo are sampled from."""
+        c, expert = self.config, self.teacher[lesson.expert]
+        with self.using():
+            batches = [draw() for _ in range(max(1, 2 * PRIOR_IMAGES * 32 // c.size // c.batch))]
+            expert.settle(((x, lesson.table.code[modes]) for x, modes in batches), self.backend)
+            if c.echo and expert.sampler() and not (c.decoder_sees_expert or c.decoder_sees_label):
+                expert.echo = echo = Echo(self.student.decoder, c.latent).to(self.device)
+                latents = torch.cat([self.student.encode(x, self.backend) for x, _ in batches])
+                echo.fit(latents, torch.cat([modes for _, modes in batches]), self.teacher.latents)
 
     def solver_steps(self, lesson: Lesson, own: torch.Tensor) -> Iterator[Step]:
         """Eq. 5.14."""
@@ -51,7 +58,7 @@ class Dts(Learner):
     def student_step(self, lesson: Lesson) -> Step:
         """Eq. 5.13, or eqs. 5.16 and 5.17 where the decoder reads the classifier's relaxed output."""
         c, student, table = self.config, self.student, lesson.table
-        draw, new = lesson.mixture(c.student_batch, floor=c.min_new_share)
+        draw, new = lesson.mixture(c.student_batch, floor=c.min_new_share, echo=c.echo)
         classify = self.joint_classifier(lesson)
         networks = [student.encoder, student.decoder, student.expert_head, student.classifier if classify else None]
         adam = lesson.optimise("student", networks, c.learning_rate, BETAS)
@@ -102,7 +109,9 @@ class Dts(Learner):
     def merge(self, leaving: int, heir: int, record: Record, session: Session) -> None:
         weights = self.teacher.weights([leaving, heir])
         replay = self.replay(weights)
-        steps = session.steps or self.config.steps_for(sum(d.images for d in self.teacher.domains if d.expert in (leaving, heir)))
+        steps = session.steps or self.config.steps_for(
+            sum(d.images for d in self.teacher.domains if d.expert in (leaving, heir))
+        )
         self.teacher.remove(leaving, heir)
         lesson = Lesson(self, heir, None, torch.empty(0, dtype=torch.int64), 0 * weights, weights, lambda _: replay)
         draw, _ = lesson.mixture(self.config.batch)

@@ -43,16 +43,12 @@ class Gmm(Dts):
 
         def step() -> Losses:
             rows = draws.integers(count, len(lesson.modes), self.device)
-            source, target = sources.take(rows).images, targets.take(rows).images
-            loss = translator.loss(*_shifted(source, target, self.config.augment), self.backend)  # eq. 4.7
+            pairs = torch.cat([sources.take(rows).images, targets.take(rows).images], 1)
+            source, target = jitter(pairs, self.config.augment).chunk(2, 1)  # one jitter for both
+            loss = translator.loss(source, target, self.backend)  # eq. 4.7
             adam.minimise(loss)
             return {"translator": loss}
 
         job = lesson.job(step)
         job.capturable &= targets.on_device
         yield "translator", job
-
-
-def _shifted(source: torch.Tensor, target: torch.Tensor, strength: float) -> tuple[torch.Tensor, ...]:
-    """One random jitter for both images of a pair."""
-    return jitter(torch.cat([source, target], 1), strength).chunk(2, 1)

@@ -61,9 +61,16 @@ class Learner(Model):
         return self.teacher.replay(weights, self.backend)
 
     def learn(
-        self, images: Source, labels: Any = None, steps: int | None = None, *, targets: Source = None,
-        name: str | None = None, withhold: Sequence[Label] = (), callbacks: Iterable[Callback] = (),
-    ) -> Record:  # fmt: skip
+        self,
+        images: Source,
+        labels: Any = None,
+        steps: int | None = None,
+        *,
+        targets: Source = None,
+        name: str | None = None,
+        withhold: Sequence[Label] = (),
+        callbacks: Iterable[Callback] = (),
+    ) -> Record:
         """Learns one task and returns its record. If it fails or is interrupted, the learner is as it was before.
 
         `labels` is one class an image, or True for the source's own. `targets` are the paired images of a
@@ -133,7 +140,9 @@ class Learner(Model):
         numbers = {label: UNLABELLED if label is None else index[str(label)] for label in distinct}
         labels, looks = torch.tensor([numbers[label] for label in images.labels or [None] * len(images)]), None
         if self.config.expert == "gan" and self.config.conditional:  # other kinds could not tell an image's cluster
-            looks = torch.cat([features.extract(features.appearance, x) for x in features.tensors(images.pixels, self.device)])
+            looks = torch.cat(
+                [features.extract(features.appearance, x) for x in features.tensors(images.pixels, self.device)]
+            )
         modes = self.teacher.assign(domain, labels, looks)
         self.grow()
         old = self.teacher.weights()
@@ -149,7 +158,7 @@ class Learner(Model):
         return Lesson(self, expert, images, modes, new, old, self.replay)
 
     def teach(self, lesson: Lesson, steps: int, schedule: str, record: Record, session: Session) -> None:
-        states = {}
+        states: dict[str, dict[str, Tensor]] = {}
         for name, job in self.jobs(lesson):
             self.train(name, job, steps, schedule, record, session)
             states |= {key: optimiser.state() for key, optimiser in job.optimisers.items()}

@@ -44,11 +44,12 @@ class Lesson:
         return torch.isin(torch.arange(len(self.state.labels)), self.table.label.cpu()[weights > 0])
 
     def mixture(
-        self, count: int, wanted: Tensor | None = None, floor: float = 0.0, generated: bool = False
+        self, count: int, wanted: Tensor | None = None, floor: float = 0.0, generated: bool = False, echo: float = 0.0
     ) -> tuple[Callable[[], Batch], int]:
         """Batches of real images, then replayed ones, of the wanted modes in proportion to their weights.
 
         The real ones get at least the share `floor`. With `generated`, replay stands in for them too.
+        The share `echo` of the replayed ones comes from the echoes.
         Also returns their number.
         """
         wanted = torch.ones_like(self.labelled) if wanted is None else wanted
@@ -56,12 +57,18 @@ class Lesson:
         replay = self.replay(self.old * wanted)
         new, old = float(self.new @ wanted.double()), float(self.old @ wanted.double())
         counts = split(count, 1.0 if replay is None else 0.0 if real is None else max(floor, new / (new + old)))
-        return mixture([(real, counts[0]), (replay, counts[1])]), counts[0]
+        echoes = self.state.teacher.echoes(self.old * wanted, self.state.backend) if echo and replay else None
+        echoed, replayed = split(counts[1], echo if echoes else 0.0)
+        return mixture([(real, counts[0]), (echoes, echoed), (replay, replayed)]), counts[0]
 
     def optimise(
-        self, name: str, modules: Iterable[nn.Module | None], rate: float, betas: tuple[float, float],
+        self,
+        name: str,
+        modules: Iterable[nn.Module | None],
+        rate: float,
+        betas: tuple[float, float],
         beside: Adam | None = None,
-    ) -> Adam:  # fmt: skip
+    ) -> Adam:
         """An optimiser for the coming job. It goes on from where the last one of this name stopped."""
         wanted = {p for module in modules if module is not None for p in module.parameters() if p.requires_grad}
         named = {key: p for key, p in self.state.modules.named_parameters() if p in wanted}

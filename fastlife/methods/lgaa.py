@@ -44,7 +44,9 @@ class Lgaa(SelfReplaying):
         def adversarial(images: Tensor, modes: Tensor) -> Losses:  # eqs. 3.12 and 3.13, or 3.17 and 3.18
             if unlabelled:
                 with torch.no_grad():
-                    modes = torch.where(table.label[modes] < 0, guessed[student.logits(images, self.backend).argmax(1)], modes)
+                    modes = torch.where(
+                        table.label[modes] < 0, guessed[student.logits(images, self.backend).argmax(1)], modes
+                    )
             expert = table.expert[modes]
             inputs = student.conditioned(student.noise(c.batch), expert, table.label[modes])
             condition = torch.cat([student.codes[expert * c.conditional], table.code[modes]], 1) / 2
@@ -82,4 +84,6 @@ def _partly_labelled(lesson: Lesson) -> bool:
 def _mode_of_each_label(lesson: Lesson, labels: int) -> Tensor:
     """[labels] its mode in this task, or the task's first mode for a label that the task lacks."""
     present = (lesson.new * lesson.labelled).nonzero()[:, 0].to(lesson.table.label.device)
-    return lesson.table.label.new_full((labels,), int(lesson.modes[0])).index_put_((lesson.table.label[present],), present)
+    return lesson.table.label.new_full((labels,), int(lesson.modes[0])).index_put_(
+        (lesson.table.label[present],), present
+    )

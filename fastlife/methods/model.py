@@ -33,7 +33,9 @@ class Model(State):
     def each(self, images: Source, function: Callable[[Tensor], Tensor]) -> Tensor:
         """`function` of the source, batch by batch."""
         with self.using():
-            batches = (x for b in self.reader.batches(images, split="test") for x in features.tensors(b.pixels, self.device))
+            batches = (
+                x for b in self.reader.batches(images, split="test") for x in features.tensors(b.pixels, self.device)
+            )
             return torch.cat([function(x).cpu().contiguous() for x in batches])
 
     def preprocess(self, images: Source) -> Tensor:
@@ -56,12 +58,14 @@ class Model(State):
         return self.each(images, lambda x: self.student.encode(x, self.backend, sampled))
 
     def decode(self, latent: Any) -> Tensor:
-        z, width = torch.as_tensor(latent, dtype=torch.float32), self.student.decoder[0].in_features
+        z, width = torch.as_tensor(latent, dtype=torch.float32), self.student.latent_width
         with self.using():
             if z.ndim != 2 or z.shape[1] != width:
                 raise InputError(f"the latents are {list(z.shape)}; give [n, {width}], as encode returns them")
             parts = z.split(2**18 // self.config.size**2)
-            return torch.cat([self.student.decode(part.to(self.device), self.backend).cpu() for part in parts]).contiguous()
+            return torch.cat(
+                [self.student.decode(part.to(self.device), self.backend).cpu() for part in parts]
+            ).contiguous()
 
     def mixture(self, expert: int | None = None) -> Mixture:
         return Mixture(self.teacher, self._experts(expert), self.backend)
@@ -73,7 +77,7 @@ class Model(State):
         return lambda x: self.student.decode(self.student.encode(x, self.backend), self.backend)
 
     def reconstruct(self, images: Source, teacher: bool = False, expert: int | None = None) -> Tensor:
-        """By the student; or by a teacher of VAE experts, which takes each image's best one unless `expert` is given."""
+        """By the student, or by a teacher of VAE experts: each image's best one, unless `expert` is given."""
         return self.each(images, self.reconstructor(teacher, expert))
 
     def predict(self, images: Source, teacher: bool = False, expert: int | None = None) -> list[Label]:
@@ -116,9 +120,13 @@ class Model(State):
         return names.index(str(label))
 
     def sample(
-        self, count: int = 64, expert: int | None = None, label: Label | None = None, teacher: bool = False,
+        self,
+        count: int = 64,
+        expert: int | None = None,
+        label: Label | None = None,
+        teacher: bool = False,
         seed: int | None = None,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         """New images from the student's fitted prior, or from the teacher's generators.
 
         Without a seed, the draw follows torch's random state.
@@ -142,7 +150,7 @@ class Model(State):
         """CYCLE-CVAE's picture of what all classes share: the decoder with a zero condition."""
         if not self.student.sees_label:
             raise InputError("the common content needs a decoder that sees labels; use method cycle-cvae or lgaa")
-        latent = torch.zeros(count, self.student.decoder[0].in_features)  # type: ignore[arg-type]
+        latent = torch.zeros(count, self.student.latent_width)
         latent[:, : self.config.latent].normal_(generator=torch.Generator().manual_seed(seed))
         return self.decode(latent)
 

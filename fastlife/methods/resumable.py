@@ -80,10 +80,17 @@ def learn_into(
 ) -> list[Record]:
     """The first rank holds the folder's lock. Returns the records that this added."""
     asked = repr([[images.fingerprint() for images in tasks], session.steps, list(session.withhold)])
-    fresh = {"command": hashlib.sha256(asked.encode()).hexdigest(), "task": 0, "position": 0, "progress": None}
+    fresh: dict[str, Any] = {
+        "command": hashlib.sha256(asked.encode()).hexdigest(),
+        "task": 0,
+        "position": 0,
+        "progress": None,
+    }
     pending = folder.manifest()["pending"] if folder.exists() else None
     if pending and pending["command"] != fresh["command"]:
-        log.warning("%s was left unfinished; going on from the last finished state without the rest of it", pending["name"])
+        log.warning(
+            "%s was left unfinished; going on from the last finished state without the rest of it", pending["name"]
+        )
         pending = None
     elif pending:
         log.info("resuming %s", pending["name"])

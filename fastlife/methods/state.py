@@ -30,7 +30,7 @@ def choose_device(name: str | torch.device) -> torch.device:
         return torch.device("cpu")
     if kind != "cuda" or not (index or "0").isdecimal():
         raise InputError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
-    number = int(index or os.environ.get("LOCAL_RANK", 0))
+    number = int(index or os.environ.get("LOCAL_RANK", "0"))
     if number >= torch.cuda.device_count():
         raise InputError(f"there is no GPU cuda:{number}, as PyTorch sees {torch.cuda.device_count()}; use device cpu")
     return torch.device("cuda", number)
@@ -46,7 +46,9 @@ class State:
         backends.choose(backend, torch.empty(0, device=self.device))
         self.reader = Reader(config.size, config.channels)
         self.origins: set[str] = set()  # the saved states that this one descends from
-        self._extractors = {} if own_features is None else {config.features: features.extractor(own_features, self.device)}
+        self._extractors = (
+            {} if own_features is None else {config.features: features.extractor(own_features, self.device)}
+        )
         self._reset()
 
     def _reset(self) -> None:
@@ -88,7 +90,9 @@ class State:
             "tasks": self.tasks,
             "lessons": self.lessons,
             "teacher": self.teacher.describe(),
-            "parameters": {name: sum(p.numel() for p in self.modules[name].parameters()) for name in ("student", "teacher")},
+            "parameters": {
+                name: sum(p.numel() for p in self.modules[name].parameters()) for name in ("student", "teacher")
+            },
         }
         groups = {"weights": self._weights(), "signatures": self.teacher.signatures()}
         groups |= {f"optimisers/{name}": state for name, state in self.optimiser_states.items()}
@@ -100,12 +104,14 @@ class State:
         self._reset()
         self.labels, self.tasks, self.lessons = description["labels"], description["tasks"], description["lessons"]
         with self.seeded("restore"):
-            self.teacher.rebuild(description["teacher"], _under("signatures/", tensors))
+            self.teacher.rebuild(description["teacher"], _under("signatures/", tensors), self.student.decoder)
             self.grow()
         self.modules.to(self.device)
         weights, own = _under("weights/", tensors), self._weights()
         if differing := weights.keys() ^ own.keys():
-            raise InputError(f"the saved weights do not fit the networks at {min(differing)}; register your own as before")
+            raise InputError(
+                f"the saved weights do not fit the networks at {min(differing)}; register your own as before"
+            )
         for name, tensor in own.items():
             layout = torch.channels_last if tensor.ndim == 4 and tensor.is_floating_point() else torch.contiguous_format
             tensor.data = weights[name].to(self.device, memory_format=layout)
@@ -117,5 +123,7 @@ class State:
         """Writes a run folder atomically. A run that this learner does not descend from is never replaced."""
         with RunFolder(run).locked(create=True) as folder:
             if folder.origin() not in {None, *self.origins}:
-                raise InputError(f"{run} holds a run that this learner does not continue; load it, or save to a new folder")
+                raise InputError(
+                    f"{run} holds a run that this learner does not continue; load it, or save to a new folder"
+                )
             self.origins.add(folder.write(*self.snapshot()))

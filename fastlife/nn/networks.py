@@ -21,7 +21,7 @@ class Family(NamedTuple):
 
 
 def _ready(*layers: nn.Module) -> nn.Sequential:
-    return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
 
 def _widths(size: int, width: int) -> list[int]:

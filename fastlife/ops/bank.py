@@ -37,11 +37,13 @@ class ExpertBank:
         """z [N, latent] and expert [N] int64, in any order, to [N, C, H, W]."""
         if z.ndim < 2 or expert.shape != z.shape[:1] or expert.dtype != torch.int64:
             raise InputError(
-                f"z is {list(z.shape)} and expert is {expert.dtype} {list(expert.shape)}; give [N, latent] and int64 [N]"
+                f"z is {list(z.shape)}, expert {expert.dtype} {list(expert.shape)}; give [N, latent] and int64 [N]"
             )
         index = expert.cpu().numpy()
         if len(index) and not 0 <= index.min() <= index.max() < len(self):
-            raise IndexError(f"expert indices run from {index.min()} to {index.max()}; the bank has 0 to {len(self) - 1}")
+            raise IndexError(
+                f"expert indices run from {index.min()} to {index.max()}; the bank has 0 to {len(self) - 1}"
+            )
         return self.unchecked(z, expert.to(z.device), backend)
 
     @torch.no_grad()

@@ -33,7 +33,9 @@ class Chain:
             return y.view(len(y), *self.plan.output).permute(0, 3, 1, 2)
         return y.view(len(y), *self.plan.result)
 
-    def convolve(self, stage: Stage, x: Tensor, out: Tensor, epilogue: Epilogue, expert: Tensor | None = None) -> Tensor:
+    def convolve(
+        self, stage: Stage, x: Tensor, out: Tensor, epilogue: Epilogue, expert: Tensor | None = None
+    ) -> Tensor:
         x = x.view(len(x), *stage.input)
         self.kernels.convolve(stage.up, x, stage.weight, out, stage.stride, stage.pad, epilogue, expert)
         return out
@@ -42,7 +44,9 @@ class Chain:
         """The input and each stage's output, or only the last without `keep`."""
         values = [x]
         for stage in self.stages:
-            out = self.kernels.empty(x, (len(x), *stage.output), self.dtype if stage is self.stages[-1] else self.hidden)
+            out = self.kernels.empty(
+                x, (len(x), *stage.output), self.dtype if stage is self.stages[-1] else self.hidden
+            )
             self.convolve(stage, values[-1], out, Epilogue(stage.bias, stage.activation, stage.slope), expert)
             values = [*values, out] if keep else [out]
         return values
@@ -62,7 +66,9 @@ class Chain:
                 epilogue = Epilogue(slope=before.slope, mask=value.view(len(value), *stage.input))
                 signal = self.adjoint(stage, signals[0], self.hidden, epilogue)
             else:
-                signal = _through(before, self.adjoint(stage, signals[0], self.hidden, Epilogue()).view_as(value), value)
+                signal = _through(
+                    before, self.adjoint(stage, signals[0], self.hidden, Epilogue()).view_as(value), value
+                )
             signals.insert(0, signal.view_as(value))
         return signals
 

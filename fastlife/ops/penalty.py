@@ -13,7 +13,12 @@ from fastlife_kernels import Epilogue
 
 
 def wgan_gp_loss(
-    critic: nn.Module, real: Tensor, fake: Tensor, mix: Tensor | None = None, weight: float = 10.0, backend: str = "auto"
+    critic: nn.Module,
+    real: Tensor,
+    fake: Tensor,
+    mix: Tensor | None = None,
+    weight: float = 10.0,
+    backend: str = "auto",
 ) -> Tensor:
     """mean D(fake) - mean D(real) + weight * mean (|grad D(mixed)| - 1)^2, differentiable for the critic.
 
@@ -102,13 +107,17 @@ def closed_form(
     fake_gradient, g = chain.input_gradient(signals[0][n:]).chunk(2)
     norm = torch.linalg.vector_norm(g.view(n, -1), dim=1)
     excess = n * norm - 1
-    loss = torch.add((values[-1][: 2 * n].flatten() * seed[: 2 * n].flatten()).sum(), excess.square().sum(), alpha=weight / n)
+    loss = torch.add(
+        (values[-1][: 2 * n].flatten() * seed[: 2 * n].flatten()).sum(), excess.square().sum(), alpha=weight / n
+    )
 
     scale = (2 * weight * excess / norm).nan_to_num_(0.0, 0.0, 0.0)  # zero where g is
     tangent = torch.mul(g, scale.view(n, 1, 1, 1), out=batch[2])
     for stage, value in zip(chain.stages[:-1], values[1:], strict=False):
         mixed = value[2 * n :]  # overwritten; `up` accumulates in its output, so it needs the mask apart
-        tangent = chain.convolve(stage, tangent, mixed, Epilogue(slope=stage.slope, mask=mixed.clone() if stage.up else mixed))
+        tangent = chain.convolve(
+            stage, tangent, mixed, Epilogue(slope=stage.slope, mask=mixed.clone() if stage.up else mixed)
+        )
     fake_gradient = fake_gradient.permute(0, 3, 1, 2) if real.ndim == 4 else fake_gradient.view_as(real)
     return loss, chain.weight_gradients(values, signals, bias_rows=2 * n), fake_gradient
 

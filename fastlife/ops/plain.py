@@ -76,10 +76,7 @@ def _bias(layer: nn.Linear | nn.Conv2d | nn.ConvTranspose2d) -> Tensor | None:
 
 def _convolution(layer: nn.Conv2d | nn.ConvTranspose2d, image: Shape) -> Stage:
     stride, kernel, padding = layer.stride[0], layer.kernel_size, layer.padding
-    if isinstance(padding, str):
-        pads = {(k - 1) / 2 if padding == "same" else 0 for k in kernel}
-    else:
-        pads = set(padding)
+    pads = {(k - 1) / 2 * (padding == "same") for k in kernel} if isinstance(padding, str) else set(padding)
     pad = int(min(pads))
     if (layer.groups, layer.dilation, layer.padding_mode, layer.stride[1], pads) != (1, (1, 1), "zeros", stride, {pad}):
         raise NotPlain(f"{layer} has groups, dilation, or uneven stride or padding")

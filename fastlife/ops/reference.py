@@ -7,6 +7,7 @@ weights [experts, K, kh, kw, C]. `down` goes from big to small, and `up` is its 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from fastlife_kernels import Epilogue
 
@@ -43,7 +44,7 @@ def convolve(
 def weight_gradient(big: Tensor, small: Tensor, kernel: tuple[int, int], stride: int, pad: int) -> Tensor:
     """The gradient of <small, down(big)> for the weights, [1, K, kh, kw, C]."""
     dtype, shape = torch.promote_types(big.dtype, small.dtype), (small.shape[3], big.shape[3], *kernel)
-    gradient = torch.nn.grad.conv2d_weight(_nchw(big, dtype), shape, _nchw(small, dtype), stride, pad)
+    gradient = conv2d_weight(_nchw(big, dtype), shape, _nchw(small, dtype), stride, pad)
     return gradient.permute(0, 2, 3, 1)[None].to(torch.promote_types(dtype, torch.float32))
 
 

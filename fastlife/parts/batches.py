@@ -11,6 +11,8 @@ from fastlife.parts.features import to_tensor
 from fastlife.training import distributed, draws
 from fastlife_export.preprocess import Array
 
+WINDOWS = 4
+
 
 class Batch(NamedTuple):
     images: Tensor
@@ -45,23 +47,36 @@ class Real:
 
 
 class Replay:
-    """Draws modes by weight and generates them in one pass, so its cost does not depend on the number of experts."""
+    """Draws modes by weight and generates them in one pass, at a cost that does not depend on the number of experts."""
 
     def __init__(
-        self, bank: ExpertBank, positions: Tensor, weights: Tensor, inputs: Callable[[int, Tensor], Tensor],
-    ) -> None:  # fmt: skip
-        """`positions` and `weights` have a row a mode. inputs(count, modes) makes the generators' inputs."""
-        self.bank, self.positions, self.inputs = bank, positions, inputs
+        self,
+        bank: ExpertBank,
+        positions: Tensor,
+        weights: Tensor,
+        width: int,
+        inputs: Callable[[Tensor, Tensor], Tensor],
+    ) -> None:
+        """`positions` and `weights` have a row a mode. inputs(noise [n, width], modes) is what the bank reads."""
+        self.bank, self.positions, self.width, self.inputs = bank, positions, width, inputs
         self.relabel: Callable[[Batch], Batch] | None = None
         cumulative = weights.double().cumsum(0)
         self.cumulative = (cumulative / cumulative[-1]).float().to(positions.device)
 
     def modes(self, count: int) -> Tensor:
-        return torch.searchsorted(self.cumulative, draws.uniform(count, self.positions.device), right=True)
+        device = self.positions.device
+        quantiles = draws.uniform(count, device)
+        if len(self.bank) > 2 * WINDOWS:
+            # Reading every expert's weights would take longer than the arithmetic. So a batch comes from
+            # a few random windows of about one expert each, which leaves every mode its probability.
+            starts = distributed.shard(torch.rand(WINDOWS, device=device).repeat(count)[:count])
+            quantiles = (starts + quantiles / len(self.bank)).frac()
+        return torch.searchsorted(self.cumulative, quantiles, right=True)
 
     def __call__(self, count: int) -> Batch:
         modes = self.modes(count)
-        batch = Batch(self.bank.unchecked(self.inputs(count, modes), self.positions[modes]), modes)
+        inputs = self.inputs(draws.normal(count, self.width, modes.device), modes)
+        batch = Batch(self.bank.unchecked(inputs, self.positions[modes]), modes)
         return self.relabel(batch) if self.relabel else batch
 
 

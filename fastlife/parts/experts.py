@@ -22,7 +22,9 @@ Update = Callable[[Tensor, Tensor], Losses]  # images, their codes
 
 def code(index: int) -> Tensor:
     """[CODE] a shared first entry, then a direction of its own: an axis while they last, then a random one."""
-    direction = torch.eye(CODE - 1)[index] if index < CODE - 1 else nn.functional.normalize(torch.randn(CODE - 1), dim=0)
+    direction = (
+        torch.eye(CODE - 1)[index] if index < CODE - 1 else nn.functional.normalize(torch.randn(CODE - 1), dim=0)
+    )
     return torch.cat([torch.ones(1), direction])
 
 
@@ -31,9 +33,15 @@ def generator_input(noise: Tensor, codes: Tensor) -> Tensor:
 
 
 def gan_step(
-    generator: nn.Module, critic: nn.Module, optimisers: tuple[Adam, Adam], inputs: Tensor, real: Tensor,
-    condition: Tensor, penalty: float, backend: str,
-) -> Losses:  # fmt: skip
+    generator: nn.Module,
+    critic: nn.Module,
+    optimisers: tuple[Adam, Adam],
+    inputs: Tensor,
+    real: Tensor,
+    condition: Tensor,
+    penalty: float,
+    backend: str,
+) -> Losses:
     """The one WGAN-GP step (eqs. 5.8 and 5.9). One pass of the fake images serves both updates."""
     fake = ops.forward(generator, inputs, backend)
     mix = draws.uniform(len(real) * distributed.world(), real.device)
@@ -52,6 +60,7 @@ class Expert(nn.Module):
         super().__init__()
         self.config = config
         self.solver: nn.Sequential | None = None
+        self.echo: nn.Module | None = None
         self.translator: nn.Module | None = None
 
     def start(self, colour: Tensor) -> None:

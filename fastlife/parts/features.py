@@ -84,7 +84,9 @@ def extractor(features: str | Extractor, device: torch.device) -> Extractor:
     if isinstance(features, nn.Module):
         return features.to(device).eval()
     if features == OWN_MODULE:
-        raise InputError("this run compares images with your own module; open it with fastlife.load(run, features=module)")
+        raise InputError(
+            "this run compares images with your own module; open it with fastlife.load(run, features=module)"
+        )
     if isinstance(features, str):
         return {"appearance": appearance, "pixels": pooled}.get(features) or _pretrained(features, device)
     return features

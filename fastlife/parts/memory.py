@@ -65,7 +65,10 @@ class Memory:
         """Where the stream changed, if the window that ends at `end` is unlike the images before it."""
         window = self._rows(max(before.count // 2, end - WINDOW), end)
         sample = Sample(Moments.of(window[::2]), Moments.of(window[1::2]))
-        if self.threshold is None or sample.score(before, float(frechet_distance(before, sample.moments))) <= self.threshold:
+        if (
+            self.threshold is None
+            or sample.score(before, float(frechet_distance(before, sample.moments))) <= self.threshold
+        ):
             return None
         # The cut that best separates the means on its two sides, in units of the features' own spread.
         start = max(0, end - 3 * WINDOW)

@@ -1,4 +1,4 @@
-"""The distribution that the student's latents really have: a mixture of low-rank Gaussians for each label of each domain."""
+"""Where the student's latents really lie: a mixture of low-rank Gaussians for each label of each domain."""
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,9 @@ class Prior(nn.Module):
                 noise = (covariance.diagonal() - factor.square().sum(1)).clamp(min=0).sqrt()
                 fitted.append((mode, torch.tensor(len(members) / len(rows)), members.mean(0), factor, noise))
         keep = ~torch.isin(self.mode.cpu(), present)
-        for (name, old), new in zip(list(self.named_buffers()), map(torch.stack, zip(*fitted, strict=True)), strict=True):
+        for (name, old), new in zip(
+            list(self.named_buffers()), map(torch.stack, zip(*fitted, strict=True)), strict=True
+        ):
             self.register_buffer(name, torch.cat([old.cpu()[keep], new]).to(old.device))
 
     def widen(self, width: int) -> None:

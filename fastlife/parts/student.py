@@ -56,12 +56,16 @@ class Student(nn.Module):
                 self.classifier = family(c.network).reader(c.size, c.channels, c.classifier_width, labels).to(device)
             grow(self.classifier[-1], outputs=labels)
             grow(self.decoder[0], inputs=c.latent + CODE * c.decoder_sees_expert + labels * c.decoder_sees_label)
-        self.prior.widen(self.decoder[0].in_features)
+        self.prior.widen(self.latent_width)
 
     @torch.no_grad()
     def retire(self, expert: int) -> None:
         """The head never names this expert again. It learns its heir's new images with the next task."""
         self.expert_head.bias[expert] = -1e4
+
+    @property
+    def latent_width(self) -> int:
+        return self.decoder.get_parameter("0.weight").shape[1]
 
     @property
     def sees_label(self) -> bool:
@@ -86,15 +90,21 @@ class Student(nn.Module):
 
     def encode(self, images: Tensor, backend: str, sampled: bool = False) -> Tensor:
         posterior = Posterior.of(ops.forward(self.encoder, images, backend))
-        z = posterior.mean + torch.randn_like(posterior.mean) * (posterior.log_variance / 2).exp() if sampled else posterior.mean
+        z = (
+            posterior.mean + torch.randn_like(posterior.mean) * (posterior.log_variance / 2).exp()
+            if sampled
+            else posterior.mean
+        )
         expert_code = self.expert_head(z).softmax(1) @ self.codes if self.config.decoder_sees_expert else None
         return self.join(z, expert_code, self.logits(images, backend).softmax(1) if self.sees_label else None)
 
     def decode(self, latent: Tensor, backend: str) -> Tensor:
         return ops.forward(self.decoder, latent, backend)
 
-    def fit(self, images: Tensor, expert: Tensor, label: Tensor | None, backend: str, progress: Tensor | None = None) -> Fit:
-        """Thesis eqs. 5.13 and 5.17, with the expert head's cross-entropy. Without `label`, the classifier infers it."""
+    def fit(
+        self, images: Tensor, expert: Tensor, label: Tensor | None, backend: str, progress: Tensor | None = None
+    ) -> Fit:
+        """Eqs. 5.13 and 5.17, with the expert head's cross-entropy. Without `label`, the classifier infers it."""
         c = self.config
         posterior = Posterior.of(ops.forward(self.encoder, images, backend))
         z = posterior.sample()

@@ -1,7 +1,7 @@
 """The teacher: its experts, the domains that they hold, and how much of each to replay."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from fastlife.config import Config, unknown
-from fastlife.nn import family, grow
+from fastlife.nn import family, grow, pad_to
 from fastlife.ops import ExpertBank, Moments
 from fastlife.parts.batches import Batch, Replay
 from fastlife.parts.clusters import kmeans, nearest
-from fastlife.parts.features import APPEARANCE
+from fastlife.parts.echo import Echo
 from fastlife.parts.experts import CODE, KINDS, Expert, code, generator_input
+from fastlife.parts.features import APPEARANCE
 from fastlife.parts.translator import Translator
-from fastlife.training import draws
 
 UNLABELLED = -1
 
@@ -51,6 +51,7 @@ class Table(NamedTuple):
 class Teacher(nn.Module):
     codes: Tensor  # [modes, CODE]
     centres: Tensor  # [modes, APPEARANCE]
+    latents: Tensor  # [modes, latent] their means, as each expert's echo encodes them
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -62,6 +63,7 @@ class Teacher(nn.Module):
         self.modes: list[Mode] = []
         self.register_buffer("codes", torch.empty(0, CODE))
         self.register_buffer("centres", torch.empty(0, APPEARANCE))
+        self.register_buffer("latents", torch.empty(0, config.latent))
 
     @property
     def ids(self) -> list[int]:
@@ -103,6 +105,7 @@ class Teacher(nn.Module):
                 self.modes += [Mode(domain, label) for _ in own]
                 self.codes = torch.cat([self.codes, codes.to(self.codes)])
                 self.centres = torch.cat([self.centres, centres.to(self.centres)])
+                self.latents = pad_to(self.latents, (len(self.modes), self.config.latent))
             modes[rows] = torch.tensor(own)[nearest(looks[rows], self.centres[own].cpu())]
         return modes
 
@@ -131,24 +134,48 @@ class Teacher(nn.Module):
         expert, label = (torch.tensor(column, device=self.codes.device) for column in columns)
         return Table(expert, label, self.codes)
 
+    def _replay(
+        self,
+        weights: Tensor,
+        backend: str,
+        network: Callable[[Expert], nn.Module | None],
+        width: int,
+        inputs: Callable[[Tensor, Tensor], Tensor],
+    ) -> tuple[Replay | None, list[int]]:
+        """Of the experts that hold any weight. inputs(noise [n, width], modes) is what their networks read."""
+        owners = [
+            self.owner(mode) if weight > 0 else None for mode, weight in zip(self.modes, weights.tolist(), strict=True)
+        ]
+        ids = sorted({owner for owner in owners if owner is not None})
+        networks = [found for expert in ids if (found := network(self[expert])) is not None]
+        if not networks:
+            return None, ids
+        positions = torch.tensor(
+            [0 if owner is None else ids.index(owner) for owner in owners], device=self.codes.device
+        )
+        return Replay(ExpertBank(networks, backend), positions, weights, width, inputs), ids
+
     def replay(self, weights: Tensor, backend: str) -> Replay | None:
         """From frozen copies of the generators. None where there is nothing to replay."""
-        owners = [self.owner(mode) if weight > 0 else None for mode, weight in zip(self.modes, weights, strict=True)]
-        ids = sorted({owner for owner in owners if owner is not None})
-        samplers = [sampler for expert in ids if (sampler := self[expert].sampler()) is not None]
-        if not samplers:
-            return None
-        codes, latent = self.codes, self.config.expert_latent
-        positions = torch.tensor([0 if owner is None else ids.index(owner) for owner in owners], device=codes.device)
+        codes, width = self.codes, self.config.expert_latent
+        replay, ids = self._replay(
+            weights, backend, lambda e: e.sampler(), width, lambda z, m: generator_input(z, codes[m])
+        )
+        if replay and not self.config.conditional and all(self[expert].solver for expert in ids):
+            solvers, positions = Solvers(self, ids, backend), replay.positions
 
-        def inputs(count: int, modes: Tensor) -> Tensor:
-            return generator_input(draws.normal(count, latent, codes.device), codes[modes])
+            def relabel(batch: Batch) -> Batch:  # such a generator ignores the label, so its solver names it
+                named = solvers.modes(batch.images, positions[batch.modes])
+                return Batch(batch.images, torch.where(named < 0, batch.modes, named))
 
-        replay = Replay(ExpertBank(samplers, backend), positions, weights, inputs)
-        if not self.config.conditional and all(self[expert].solver for expert in ids):
-            solvers = Solvers(self, ids, backend)  # such a generator ignores the label, so its solver names it
-            replay.relabel = lambda batch: Batch(batch.images, solvers.modes(batch.images, positions[batch.modes]))
+            replay.relabel = relabel
         return replay
+
+    def echoes(self, weights: Tensor, backend: str) -> Replay | None:
+        means = self.latents.clone()
+        return self._replay(
+            weights, backend, lambda e: e.echo, self.config.latent, lambda z, m: torch.cat([z, means[m]], 1)
+        )[0]
 
     def grow_solvers(self, labels: int) -> None:
         c = self.config
@@ -161,6 +188,7 @@ class Teacher(nn.Module):
     def describe(self) -> dict[str, Any]:
         return {
             "experts": self.ids,
+            "echoes": [expert for expert in self.ids if self[expert].echo],
             "translators": [expert for expert in self.ids if self[expert].translator],
             "domains": [
                 vars(d) | {"signature": {name: moments.count for name, moments in d.signature.items()}}
@@ -177,10 +205,12 @@ class Teacher(nn.Module):
             for part in ("mean", "scatter")
         }
 
-    def rebuild(self, description: Mapping[str, Any], signatures: Mapping[str, Tensor]) -> None:
+    def rebuild(self, description: Mapping[str, Any], signatures: Mapping[str, Tensor], decoder: nn.Sequential) -> None:
         """The described structure, with new weights."""
         for expert in description["experts"]:
             self._build(expert)
+        for expert in description["echoes"]:
+            self[expert].echo = Echo(decoder, self.config.latent)
         for expert in description["translators"]:
             self[expert].translator = Translator(self.config)
         self.modes = [Mode(**mode) for mode in description["modes"]]

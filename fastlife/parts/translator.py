@@ -32,7 +32,7 @@ class Translator(nn.Module):
                 (2 * w, channels, nn.Sigmoid()),
             ]
         )
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, source: Tensor, backend: str, z: Tensor | None = None) -> Tensor:
         """Without z, the prior's mean."""

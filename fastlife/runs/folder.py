@@ -47,7 +47,9 @@ class RunFolder:
         if not isinstance(body, dict) or not isinstance(body.get("format"), int):
             raise damaged
         if body["format"] > FORMAT:
-            raise InputError(f"{self.path} has format {body['format']}, newer than this fastlife's {FORMAT}; upgrade fastlife")
+            raise InputError(
+                f"{self.path} has format {body['format']}, newer than this fastlife's {FORMAT}; upgrade fastlife"
+            )
         if body.pop("checksum", None) != _checksum(body):
             raise damaged
         return body
@@ -145,13 +147,15 @@ class RunFolder:
             if file.name == ".starting" or (_OURS.fullmatch(file.name) and file.name not in named):
                 file.unlink()
 
-    def write(self, description: Json, tensors: "Mapping[str, Tensor]", pending: Json | None = None, undoable: bool = True) -> str:
+    def write(
+        self, description: Json, tensors: "Mapping[str, Tensor]", pending: Json | None = None, undoable: bool = True
+    ) -> str:
         """Makes this the current state and returns its origin. With `undoable`, `undo` brings back the one before."""
         current = self.store("state", tensors) | {"learner": description}
         before = self.manifest()["current"] if self.exists() else None
         changed = before is not None and before["sha256"] != current["sha256"]
         self.update(current=current, pending=pending, **{"previous": before} if undoable and changed else {})
-        return current["sha256"]
+        return str(current["sha256"])
 
     def undo(self) -> list[str]:
         """Takes back the unfinished task if there is one, and otherwise the last. Returns their names."""

@@ -19,7 +19,8 @@ def explain(decision: Mapping[str, Any]) -> str:
             return "there is no frozen expert to compare with"
     nearest = min(scores)
     side = "above" if nearest > threshold else "within"
-    reason = f"expert {decision['experts'][scores.index(nearest)]} is nearest at {nearest:.3g}, {side} the {rule} threshold of {threshold:g}"
+    expert = decision["experts"][scores.index(nearest)]
+    reason = f"expert {expert} is nearest at {nearest:.3g}, {side} the {rule} threshold of {threshold:g}"
     return reason + (", but pairs cannot be replayed" if side == "within" and decision["decision"] == "expand" else "")
 
 

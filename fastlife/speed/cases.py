@@ -31,7 +31,11 @@ def _agree(ours: Tensor, theirs: Tensor, tolerance: float) -> None:
 def _users(network: nn.Sequential, device: torch.device) -> nn.Sequential:
     """As a user would write it, with PyTorch's own layers and layout."""
     layers = [
-        nn.Flatten() if type(m) is PixelFlatten else nn.Unflatten(1, m.unflattened_size) if type(m) is PixelUnflatten else m
+        nn.Flatten()
+        if type(m) is PixelFlatten
+        else nn.Unflatten(1, m.unflattened_size)
+        if type(m) is PixelUnflatten
+        else m
         for m in network
     ]
     return stock.in_layout(nn.Sequential(*layers), torch.contiguous_format).to(device)
@@ -46,10 +50,14 @@ def _flops(network: nn.Module, x: Tensor) -> float:
 def _features(rows: int, columns: int, device: torch.device, shift: float = 0.0) -> Tensor:
     """Like a network's: non-negative, and correlated."""
     mixing = torch.randn(64, columns, device=device) / 8
-    return (torch.randn(rows, 64, device=device) @ mixing + 0.5 * torch.randn(rows, columns, device=device) + shift).relu()
+    return (
+        torch.randn(rows, 64, device=device) @ mixing + 0.5 * torch.randn(rows, columns, device=device) + shift
+    ).relu()
 
 
-def critic_step(width: int = 32, size: int = 32, batch: int = 64, channels: int = 3, device: torch.device = CPU) -> Case:
+def critic_step(
+    width: int = 32, size: int = 32, batch: int = 64, channels: int = 3, device: torch.device = CPU
+) -> Case:
     critic = _users(conv_reader(size, channels, width * size // 32, 1), device)  # `width` channels first, then doubling
     real, fake, mix = *torch.rand(2, batch, channels, size, size, device=device), torch.rand(batch, device=device)
 
@@ -58,16 +66,23 @@ def critic_step(width: int = 32, size: int = 32, batch: int = 64, channels: int 
         return lambda: torch.autograd.grad(loss(network, *images, mix, 10.0), weights)
 
     ours = way(critic, ops.wgan_gp_loss, torch.contiguous_format)
-    others = {name: way(stock.in_layout(critic, layout), stock.critic_loss, layout) for name, layout in stock.LAYOUTS.items()}
-    _agree(*(torch.cat([g.flatten() for g in work()]) for work in (ours, others["eager"])), 1e-2 if device == CPU else 5e-2)
+    others = {
+        name: way(stock.in_layout(critic, layout), stock.critic_loss, layout) for name, layout in stock.LAYOUTS.items()
+    }
+    found, expected = (torch.cat([g.flatten() for g in work()]) for work in (ours, others["eager"]))
+    _agree(found, expected, 1e-2 if device == CPU else 5e-2)  # a rounding flips a few masks; cuDNN uses TF32
     name = f"critic step, width {width}, {batch} of {size}x{size}x{channels}"
     return Case(name, device, ours, others, 10 * _flops(critic, real))
 
 
 def experts_forward(
-    groups: Sequence[int], width: int = 32, size: int = 32, channels: int = 3, device: torch.device = CPU,
+    groups: Sequence[int],
+    width: int = 32,
+    size: int = 32,
+    channels: int = 3,
+    device: torch.device = CPU,
     compiled: bool = False,
-) -> Case:  # fmt: skip
+) -> Case:
     generators = [_users(conv_writer(size, channels, width, 100), device) for _ in groups]
     expert = torch.arange(len(groups)).repeat_interleave(torch.tensor(groups))[torch.randperm(sum(groups))].to(device)
     z, bank = torch.randn(len(expert), 100, device=device), ops.ExpertBank(generators)
@@ -88,7 +103,12 @@ def distance(rows: int, columns: int, device: torch.device = CPU, peer: Any = No
     x, y = _features(rows, columns, device), _features(rows, columns, device, 0.1)
     name, function = peer or ("eigenvalues", stock.eigenvalue_distance)
     _agree(ops.frechet_distance(x, y), function(x, y), 1e-4)
-    return Case(f"Fréchet distance, {rows} x {columns}", device, lambda: ops.frechet_distance(x, y), {name: lambda: function(x, y)})
+    return Case(
+        f"Fréchet distance, {rows} x {columns}",
+        device,
+        lambda: ops.frechet_distance(x, y),
+        {name: lambda: function(x, y)},
+    )
 
 
 def nearest(sets: int, rows: int, columns: int, device: torch.device = CPU, alike: bool = False) -> Case:
@@ -119,7 +139,10 @@ def _taught(experts: int, images: int, device: torch.device, **settings: Any) ->
     """A learner with one-step experts, and images for one more task."""
     learner = fastlife.create("dts", device=str(device), max_experts=4096, threshold=0.0, **settings)
     shape = (images, learner.config.size, learner.config.size, learner.config.channels)
-    sets = [Images(np.random.default_rng(i).integers(0, 56, shape, np.uint8) + 200 * i // (experts + 1)) for i in range(experts + 1)]
+    sets = [
+        Images(np.random.default_rng(i).integers(0, 56, shape, np.uint8) + 200 * i // (experts + 1))
+        for i in range(experts + 1)
+    ]
     for task in sets[:-1]:
         learner.learn(task, steps=1)
     return learner, sets[-1]
@@ -158,6 +181,9 @@ def training_step(experts: int = 3, device: torch.device = CPU, compiled: bool =
     ways |= {"compiled": (torch.channels_last, True)} if compiled else {}
     others: dict[str, Work] = {name: stock.TrainingStep(learner, pixels, new, *way) for name, way in ways.items()}
     if device.type == "cuda":
-        others |= {f"{name}, graph": Captured(stock.TrainingStep(learner, pixels, new, *way), device) for name, way in ways.items()}
+        others |= {
+            f"{name}, graph": Captured(stock.TrainingStep(learner, pixels, new, *way), device)
+            for name, way in ways.items()
+        }
     name = f"D-TS step, width {c.width}, {c.batch} of {c.size}x{c.size}x{c.channels}, {experts} replayed"
     return Case(name, device, ours, others)

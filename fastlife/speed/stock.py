@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastlife.methods.learner import Learner
+from fastlife.parts.batches import split
 from fastlife.parts.experts import BETAS, GAN_BETAS, generator_input
 from fastlife.speed.timing import Work
 
@@ -16,7 +17,7 @@ LAYOUTS = {"eager": torch.contiguous_format, "channels-last": torch.channels_las
 
 
 def in_layout(module: nn.Module, layout: torch.memory_format) -> Any:
-    return copy.deepcopy(module).to(memory_format=layout)  # type: ignore[call-overload]
+    return copy.deepcopy(module).to(memory_format=layout)
 
 
 def critic_loss(score: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor, mix: Tensor, weight: float) -> Tensor:
@@ -24,7 +25,11 @@ def critic_loss(score: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor, m
     mixed = torch.lerp(fake.detach(), real, mix.view(-1, 1, 1, 1)).requires_grad_()
     (g,) = torch.autograd.grad(score(mixed).sum(), mixed, create_graph=True)
     real_score, fake_score = score(torch.cat([real, fake])).chunk(2)
-    return fake_score.mean() - real_score.mean() + weight * (torch.linalg.vector_norm(g, dim=(1, 2, 3)) - 1).square().mean()
+    return (
+        fake_score.mean()
+        - real_score.mean()
+        + weight * (torch.linalg.vector_norm(g, dim=(1, 2, 3)) - 1).square().mean()
+    )
 
 
 def loop_forward(generators: Sequence[nn.Module], z: Tensor, expert: Tensor) -> Work:
@@ -63,7 +68,12 @@ def eigenvalue_distance(x: Tensor, y: Tensor) -> Tensor:
     """The usual way in PyTorch, and torchmetrics's: two covariances, then the eigenvalues of their product."""
     x, y = x.double(), y.double()
     a, b = x.T.cov(), y.T.cov()
-    return (x.mean(0) - y.mean(0)).square().sum() + a.trace() + b.trace() - 2 * torch.linalg.eigvals(a @ b).sqrt().real.sum()
+    return (
+        (x.mean(0) - y.mean(0)).square().sum()
+        + a.trace()
+        + b.trace()
+        - 2 * torch.linalg.eigvals(a @ b).sqrt().real.sum()
+    )
 
 
 class TrainingStep:
@@ -77,19 +87,25 @@ class TrainingStep:
         self.config, self.pixels, self.new, self.layout = learner.config, pixels, new, layout
         *frozen, expert = (in_layout(learner.teacher[e], layout) for e in learner.teacher.ids)
         self.generator, self.critic, self.student = expert.generator, expert.critic, in_layout(learner.student, layout)
-        self.frozen = [old.generator.requires_grad_(False) for old in frozen]
+        self.frozen = [old.echo for old in frozen] + [old.generator.requires_grad_(False) for old in frozen]
         device, c = pixels.device, self.config
         self.code = learner.teacher.codes[-1]
-        self.shares = [len(part) for part in torch.arange(c.student_batch - new).tensor_split(len(frozen))]
-        self.experts = torch.arange(len(frozen) + 1).roll(1).repeat_interleave(torch.tensor([new, *self.shares])).to(device)
+        self.counts = split(c.student_batch - new, c.echo)
+        self.shares = [[len(part) for part in torch.arange(count).tensor_split(len(frozen))] for count in self.counts]
+        owners = torch.tensor([len(frozen), *range(len(frozen)), *range(len(frozen))])
+        self.experts = owners.repeat_interleave(torch.tensor([new, *self.shares[0], *self.shares[1]])).to(device)
         groups = [
-            {"params": [*self.generator.parameters(), *self.critic.parameters()], "lr": c.expert_learning_rate, "betas": GAN_BETAS},
+            {
+                "params": [*self.generator.parameters(), *self.critic.parameters()],
+                "lr": c.expert_learning_rate,
+                "betas": GAN_BETAS,
+            },
             {"params": list(self.student.parameters()), "lr": c.learning_rate, "betas": BETAS},
         ]
         self.adam = torch.optim.Adam(groups, fused=True, capturable=device.type == "cuda")
         self.weights: list[Tensor] = [p for group in self.adam.param_groups for p in group["params"]]
         self.averages = [p.detach().clone() for p in self.weights]
-        parts = self._student_loss, self._fake, self._replay
+        parts: list[Callable[..., Tensor]] = [self._student_loss, self._fake, self._replay]
         self.student_loss, self.fake, self.replay = (torch.compile(f, dynamic=False) if compiled else f for f in parts)
 
     def _real(self, count: int) -> Tensor:
@@ -97,13 +113,15 @@ class TrainingStep:
         return (self.pixels.index_select(0, rows).permute(0, 3, 1, 2) / 255).contiguous(memory_format=self.layout)
 
     def _inputs(self, count: int) -> Tensor:
-        return generator_input(torch.randn(count, self.config.expert_latent, device=self.code.device), self.code.expand(count, -1))
+        return generator_input(
+            torch.randn(count, self.config.expert_latent, device=self.code.device), self.code.expand(count, -1)
+        )
 
     def _fake(self, inputs: Tensor) -> Tensor:
         return self.generator(inputs).float()
 
-    def _replay(self, real: Tensor, inputs: Tensor) -> Tensor:
-        groups = zip(self.frozen, inputs.split(self.shares), strict=True)
+    def _replay(self, real: Tensor, latents: Tensor, inputs: Tensor) -> Tensor:
+        groups = zip(self.frozen, latents.split(self.shares[0]) + inputs.split(self.shares[1]), strict=True)
         return torch.cat([real, *(generator(rows).float() for generator, rows in groups)])
 
     def _student_loss(self, images: Tensor) -> Tensor:
@@ -112,7 +130,9 @@ class TrainingStep:
         z = mean + (0.5 * log_variance).exp() * torch.randn_like(mean)
         divergence = 0.5 * ((mean - s.centres[self.experts]).square() + log_variance.exp() - 1 - log_variance).sum()
         error = F.mse_loss(s.decoder(z).float(), images, reduction="sum")
-        return (error + self.config.kl_weight * divergence) / len(images) + F.cross_entropy(s.expert_head(z), self.experts)
+        return (error + self.config.kl_weight * divergence) / len(images) + F.cross_entropy(
+            s.expert_head(z), self.experts
+        )
 
     def __call__(self) -> dict[str, Tensor]:
         c, cuda = self.config, self.pixels.is_cuda
@@ -121,11 +141,14 @@ class TrainingStep:
             fake = self.fake(self._inputs(c.batch))
             seen = fake.detach().requires_grad_()
             mix = torch.rand(c.batch, device=fake.device)
-            critic = critic_loss(lambda x: (self.critic(x) * self.code).sum(1), self._real(c.batch), seen, mix, c.penalty)
-            student = self.student_loss(self.replay(self._real(self.new), self._inputs(sum(self.shares))))
+            critic = critic_loss(
+                lambda x: (self.critic(x) * self.code).sum(1), self._real(c.batch), seen, mix, c.penalty
+            )
+            latents = torch.randn(self.counts[0], 2 * c.latent, device=fake.device)
+            student = self.student_loss(self.replay(self._real(self.new), latents, self._inputs(self.counts[1])))
         critic.backward(inputs=[seen, *self.critic.parameters()])
         assert seen.grad is not None
-        torch.autograd.backward([fake, student], [-seen.grad, None])  # type: ignore[list-item]
+        torch.autograd.backward([fake, student], [-seen.grad, None])
         self.adam.step()
         with torch.no_grad():
             torch._foreach_lerp_(self.averages, self.weights, 0.01)

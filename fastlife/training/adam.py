@@ -21,9 +21,13 @@ class Adam:
     """
 
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], rate: float, betas: tuple[float, float], backend: str,
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        rate: float,
+        betas: tuple[float, float],
+        backend: str,
         beside: "Adam | None" = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         # Odd sizes go last, so that the large tensors stay aligned.
         self.names = sorted(parameters, key=lambda name: parameters[name].numel() % 16 != 0)
         self.parameters = [parameters[name] for name in self.names]

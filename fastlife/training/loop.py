@@ -28,7 +28,9 @@ class Job:
 
     def buffers(self) -> dict[str, Tensor]:
         """All that training changes: a checkpoint is these and the number of the step."""
-        return {f"{name}.{part}": getattr(o, part) for name, o in self.optimisers.items() for part in ("weights", "moments")}
+        return {
+            f"{name}.{part}": getattr(o, part) for name, o in self.optimisers.items() for part in ("weights", "moments")
+        }
 
 
 class Journal:
