@@ -79,3 +79,13 @@ def test_moments(compare):
 @pytest.mark.parametrize(("features", "images"), [("appearance", 5000), ("resnet18@64", 200)])
 def test_expansion_check(compare, features, images):
     compare(cases.expansion_check(8, images, features=features), 8)
+
+
+def test_auto_on_convolutions_that_winograd_does_not_cover(compare):
+    compare(cases.critic_step(network="thesis"), 0.95)
+    compare(cases.experts_forward([8] * 4, 16, network="thesis"), 0.95)
+
+
+@pytest.mark.parametrize("method", ["cgkd", "gmm", "lgaa", "cycle-cvae"])
+def test_each_methods_step(compare, method):
+    compare(cases.method_step(method), 2)

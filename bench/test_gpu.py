@@ -21,6 +21,7 @@ def test_training_step_on_other_shapes(compare, settings):
 
 def test_critic_step(compare):
     compare(cases.critic_step(device=CUDA), 2)
+    compare(cases.critic_step(128, 64, device=CUDA), 0.95)
 
 
 @pytest.mark.parametrize("groups", [[4] * 16, [64] * 8, [1, 40, 3, 17, 0, 9, 70, 5]], ids=["16x4", "8x64", "ragged"])

@@ -31,12 +31,12 @@ class Config:
     # Training
     epochs: float = _number(10.0, 0.001, 10_000)
     min_steps: int = _number(1000, 1, 10**7)
-    max_steps: int = _number(4000, 1, 10**7)
+    max_steps: int = _number(2500, 1, 10**7)
     batch: int = _number(64, 2, 4096)
     student_batch: int = _number(128, 2, 4096)
     learning_rate: float = _number(2e-3, 1e-8, 1e6)
     expert_learning_rate: float = _number(1e-3, 1e-8, 1e6)
-    critic_learning_rate: float = _number(1e-3, 1e-8, 1e6)
+    critic_learning_rate: float = _number(3e-3, 1e-8, 1e6)
     schedule: bool = True  # warm-up, decay and weight averaging
     bfloat16: bool = True  # on a GPU
 
@@ -54,7 +54,7 @@ class Config:
     clusters: int = _number(30, 1, 1024)
     solvers: bool = False
     shared_trunk: bool = False
-    penalty: float = _number(10.0, 0, 1e4)
+    penalty: float = _number(1.0, 0, 1e4)
     expert_kl_weight: float = _number(0.25, 0, 1e4)
     max_experts: int = _number(32, 2, 4096)
     pruning: str = _choice("merge", "remove")
@@ -80,7 +80,7 @@ class Config:
 
     # One method each
     memory: int = _number(8192, 512, 10**6)  # cgkd
-    updates_per_batch: float = _number(4.0, 0.01, 10**4)  # cgkd
+    updates_per_batch: float = _number(2.5, 0.01, 10**4)  # cgkd
     unlabelled_weight: float = _number(1.0, 0, 1e4)  # lgaa
     cycle_weight: float = _number(1.0, 0, 1e4)  # cycle-cvae
     memory_weight: float = _number(1.0, 0, 1e4)  # cycle-cvae
@@ -102,7 +102,7 @@ class Call:
 
 # The thesis's training and networks, which its four methods share.
 _THESIS = {
-    "epochs": 20.0, "min_steps": 1, "max_steps": 10**7, "schedule": False,
+    "epochs": 20.0, "min_steps": 1, "max_steps": 10**7, "schedule": False, "penalty": 10.0,
     "learning_rate": 2e-4, "expert_learning_rate": 2e-4, "critic_learning_rate": 2e-4,
     "network": "thesis", "latent": 100, "expert_latent": 100, "kl_weight": 1.0, "expert_kl_weight": 1.0,
     "prior": "zero", "augment": 0.0, "distil": 0.0, "echo": 0.0, "min_new_share": 0.0, "max_experts": 4096,

@@ -251,3 +251,11 @@ def test_bank_refusals_and_empty_batch():
         ops.ExpertBank([nn.Linear(2, 2), nn.Linear(2, 3)])
     with pytest.raises(InputError, match="at least one"):
         ops.ExpertBank([])
+
+
+def test_auto_leaves_wide_ordinary_convolutions_to_pytorch():
+    critic, (real, fake), mix = NETWORKS["thesis"].reader(32, 3, 16, 1), torch.rand(2, 32, 3, 32, 32), torch.rand(32)
+    with ops.record_backends() as used:
+        ops.wgan_gp_loss(critic, real, fake, mix).backward()
+    assert used == {"reference"}
+    assert error(gradients(critic), by_autograd(critic, real, fake, mix)[1]) < 1e-3

@@ -27,7 +27,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, help="updates a task")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--validate", action="store_true", help="test on held-out training images; use it to tune")
-    parser.add_argument("--brief", action="store_true", help="leave out the Fréchet distances")
+    parser.add_argument("--brief", action="store_true", help="measure the MSE alone")
     parser.add_argument("--set", nargs="*", default=[], metavar="NAME=VALUE", help="settings, as in TOML")
     options = vars(parser.parse_args(arguments))
     name, settings = options.pop("protocol"), tomllib.loads("\n".join(options.pop("set")))

@@ -66,7 +66,7 @@ class Trial:
             method="finetune", seed=self.seed, channels=images.pixels.shape[3], augment=0.5, student_width=2
         )
         judge = _Classifier(config, self.device, "auto", None)
-        judge.learn(images, True, steps=2000)
+        judge.learn(images, True, steps=1500)
         return judge
 
 

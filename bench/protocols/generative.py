@@ -40,33 +40,36 @@ def _measure(trial: Trial, learner, tests: list[Images], start: float) -> dict:
     return result
 
 
-def domains(trial: Trial, cifar: bool = False) -> dict:
-    """MNIST, Fashion, IFashion and RMNIST as four tasks."""
-    trains, tests = zip(*trial.four(), *[trial.data("cifar10")] if cifar else [], strict=True)
+def domains(trial: Trial) -> dict:
+    """MNIST, Fashion, IFashion and RMNIST as four tasks. D-TS then goes on to CIFAR-10, to compare with `stream`."""
+    trains, tests = zip(*trial.four(), strict=True)
     start, learner = time.perf_counter(), trial.learner("dts")
     if learner.config.method == "joint":  # all together from the start, with as many updates as the sequence gets
-        steps = sum(trial.steps or learner.config.steps_for(len(train)) for train in trains)
-        learner.learn(join(trains), steps=steps)
-    elif learner.config.method == "cgkd":
-        learner.learn(join(trains), steps=trial.steps and trial.steps * len(trains))
+        learner.learn(join(trains), steps=sum(trial.steps or learner.config.steps_for(len(train)) for train in trains))
     else:
         for train in trains:
             learner.learn(train, steps=trial.steps)
     result = _measure(trial, learner, list(tests), start)
-    if learner.config.method in ("dts", "cgkd") and not cifar:
-        result["interpolation_mse"] = interpolation_error(learner, tests[0], tests[1])
-        for task, name in enumerate(["mnist", "fashion"]):
-            judge, expert = trial.judge(trains[task]), learner.tasks[task]["expert"]
-            for source in ("expert", "student"):  # the real-trained judge labels the samples for a new classifier
-                samples = learner.sample(50_000, expert, teacher=source == "expert", seed=0)
-                pupil = trial.judge(generated(learner, samples, judge.predict(samples)))
-                result[f"{name}_{source}_replay_accuracy"] = accuracy(pupil, tests[task])
-    return result
+    if (learner.config.method, learner.config.preset) != ("dts", "default") or trial.brief:
+        return result
+    result["interpolation_mse"] = interpolation_error(learner, tests[0], tests[1])
+    for task, name in enumerate(["mnist", "fashion"]):
+        judge, expert = trial.judge(trains[task]), learner.tasks[task]["expert"]
+        for source in ("expert", "student"):  # the real-trained judge labels the samples for a new classifier
+            samples = learner.sample(50_000, expert, teacher=source == "expert", seed=0)
+            pupil = trial.judge(generated(learner, samples, judge.predict(samples)))
+            result[f"{name}_{source}_replay_accuracy"] = accuracy(pupil, tests[task])
+    train, test = trial.data("cifar10")
+    learner.learn(train, steps=trial.steps)
+    return result | {"with_cifar": _measure(trial, learner, [*tests, test], start)}
 
 
-def five_domains(trial: Trial) -> dict:
-    """The four and CIFAR-10; with --method cgkd, as one stream."""
-    return domains(trial, cifar=True)
+def stream(trial: Trial) -> dict:
+    """CGKD on the four and CIFAR-10 as one stream."""
+    trains, tests = zip(*trial.four(), trial.data("cifar10"), strict=True)
+    start, learner = time.perf_counter(), trial.learner("cgkd")
+    learner.learn(join(trains), steps=trial.steps and trial.steps * len(trains))
+    return _measure(trial, learner, list(tests), start)
 
 
 def class_stream(trial: Trial) -> dict:
@@ -79,7 +82,7 @@ def class_stream(trial: Trial) -> dict:
     return _measure(trial, learner, list(tests), start)
 
 
-def streams(trial: Trial) -> dict:
+def returns(trial: Trial) -> dict:
     """CGKD's behaviour: A, B, A, B; and six domains under a budget of three experts."""
     (a, a_test), (b, b_test) = trial.data("mnist"), trial.data("fashion-mnist")
     learner = trial.learner("cgkd")

@@ -51,6 +51,8 @@ class ExpertBank:
         """The same for indices known to be valid. On the kernels it never waits for the device."""
         backend = backend or self._backend
         found = self._plan(z) if backend != "reference" else ""
+        if backend == "auto" and z.is_cpu and isinstance(found, Plan) and found.favours_pytorch(len(z)):
+            backend = "reference"
         name = backends.choose(backend, z, obstacle=found if isinstance(found, str) else None)
         if isinstance(found, str) or name == "reference" or not len(z):
             return self._reference(z, expert)

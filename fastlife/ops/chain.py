@@ -116,16 +116,19 @@ class _Run(torch.autograd.Function):
         return None, x_gradient, *chain.weight_gradients(values, signals)
 
 
-def chain_for(module: nn.Module, x: Tensor, backend: str, piecewise_linear: bool = False) -> Chain | None:
-    """`module` on the kernels, or None where PyTorch has to run it."""
+def chain_for(module: nn.Module, x: Tensor, backend: str, closed_form: bool = False) -> Chain | None:
+    """`module` on a backend, or None where it has to run as it is. `closed_form` asks for the penalty's chain."""
     found, obstacle = None, None
     if backend != "reference":
         try:
             found = plan(module, x)
-            if piecewise_linear and any(stage.activation != "leaky" for stage in found.stages):
+            if closed_form and any(stage.activation != "leaky" for stage in found.stages):
                 raise NotPlain("the critic is not piecewise linear")
         except NotPlain as reason:
-            obstacle = str(reason)
+            found, obstacle = None, str(reason)
+    if found and backend == "auto" and found.favours_pytorch(len(x)):
+        name = backends.choose("reference", x)
+        return Chain(found, name) if closed_form else None  # the closed form still saves a sixth of the work
     name = backends.choose(backend, x, obstacle=obstacle)
     return None if found is None or name == "reference" else Chain(found, name)
 

@@ -1,5 +1,6 @@
 """Streaming, mergeable mean and covariance in float64."""
 
+import math
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -24,9 +25,11 @@ def rows_and_mean(features: Tensor | ArrayLike) -> tuple[Tensor, Tensor]:
         raise InputError(f"the features are {x.dtype} {list(x.shape)}; give a real matrix [samples, features]")
     x = x if x.dtype in FLOATS else x.float() if x.is_floating_point() else x.double()
     # On the CPU the conversion is a copy, so it is kept small.
-    blocks = x.split(max(1, 2**17 // x.shape[1])) if x.is_cpu else [x]
-    mean = torch.stack([block.sum(0, dtype=torch.float64) for block in blocks]).sum(0) / len(x)
-    if not mean.isfinite().all():
+    first, *rest = (
+        block.sum(0, dtype=torch.float64) for block in x.split(max(1, 2**17 // x.shape[1]) if x.is_cpu else len(x))
+    )
+    mean = sum(rest, first) / len(x)
+    if not math.isfinite(mean.sum()):
         raise InputError("the features hold NaN or infinity; check the images and the feature network")
     return x, mean
 

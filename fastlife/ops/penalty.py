@@ -51,7 +51,7 @@ def wgan_gp(
             "the critic has batch norm, which couples the samples whose gradients the penalty treats one by one; "
             "remove it, or use LayerNorm or GroupNorm"
         )
-    chain = chain_for(critic, real, backend, piecewise_linear=True)
+    chain = chain_for(critic, real, backend, closed_form=True)
     real, mix = real.detach(), mix.detach().to(real).view(-1, *[1] * (real.ndim - 1))
     if chain is None:
         return _reference(critic, real, fake, mix, weight, condition)

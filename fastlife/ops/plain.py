@@ -51,6 +51,19 @@ class Stage:
     def linear(self) -> bool:
         return self.activation == "leaky" and self.slope == 1.0
 
+    @property
+    def flops(self) -> int:
+        """For one sample, done directly."""
+        height, width, _ = self.input if self.up else self.output
+        return 2 * height * width * math.prod(self.weight.shape[1:])
+
+    @property
+    def ordinary(self) -> bool:
+        """Whether it is a wide convolution that Winograd does not cover."""
+        (_, filters, *kernel, channels), small = self.weight.shape, self.input if self.up else self.output
+        winograd = (*kernel, self.stride, self.pad) == (4, 4, 2, 1) and min(small[:2]) >= 3
+        return min(filters, channels) >= 16 and small[:2] != (1, 1) and not winograd
+
 
 @dataclass
 class Plan:
@@ -58,6 +71,12 @@ class Plan:
     input: Shape
     output: Shape
     result: tuple[int, ...]  # the shape of one sample as the module returns it
+
+    def favours_pytorch(self, samples: int) -> bool:
+        """oneDNN and cuDNN run ordinary convolutions at the machine's limit, which the kernels do not quite reach."""
+        ordinary = sum(stage.flops for stage in self.stages if stage.ordinary)
+        least = 1e10 if self.stages[0].weight.is_cuda else 2e8  # below this, fusing saves more than that
+        return samples * ordinary > least and ordinary > 0.7 * sum(stage.flops for stage in self.stages)
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:

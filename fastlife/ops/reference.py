@@ -35,7 +35,7 @@ def convolve(
         else:
             y = F.conv2d(*operands, stride, pad).permute(0, 2, 3, 1)
         if mask is not None:
-            y = torch.where(mask[rows] > 0, y, y * slope)
+            y = torch.ops.aten.leaky_relu_backward(y, mask[rows].to(dtype), slope, False)
         else:
             y = F.leaky_relu(y, slope) if activation == "leaky" else getattr(torch, activation)(y)
         out[rows] = y.to(out.dtype)
@@ -43,7 +43,8 @@ def convolve(
 
 def weight_gradient(big: Tensor, small: Tensor, kernel: tuple[int, int], stride: int, pad: int) -> Tensor:
     """The gradient of <small, down(big)> for the weights, [1, K, kh, kw, C]."""
-    dtype, shape = torch.promote_types(big.dtype, small.dtype), (small.shape[3], big.shape[3], *kernel)
+    dtype = torch.bfloat16 if small.dtype == torch.bfloat16 else big.dtype
+    shape = small.shape[3], big.shape[3], *kernel
     gradient = conv2d_weight(_nchw(big, dtype), shape, _nchw(small, dtype), stride, pad)
     return gradient.permute(0, 2, 3, 1)[None].to(torch.promote_types(dtype, torch.float32))
 

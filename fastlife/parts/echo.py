@@ -9,7 +9,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-BREADTH = 1.3  # real latents have heavier tails than a Gaussian
+BREADTH = 2.0  # wider than the real latents, so that their tails are rehearsed too; 1 and 1.6 keep less
 
 
 class Echo(nn.Sequential):

@@ -12,7 +12,7 @@ import fastlife
 from fastlife import ops
 from fastlife.data import Images
 from fastlife.methods.learner import Learner, Session
-from fastlife.nn.networks import conv_reader, conv_writer
+from fastlife.nn import family
 from fastlife.ops.plain import PixelFlatten, PixelUnflatten, plan
 from fastlife.parts import features
 from fastlife.speed import stock
@@ -43,8 +43,7 @@ def _users(network: nn.Sequential, device: torch.device) -> nn.Sequential:
 
 def _flops(network: nn.Module, x: Tensor) -> float:
     """Of one forward pass, done directly."""
-    stages = [(s.weight.numel(), s.input if s.up else s.output) for s in plan(network, x).stages]
-    return 2.0 * len(x) * sum(weights * small[0] * small[1] for weights, small in stages)
+    return len(x) * sum(stage.flops for stage in plan(network, x).stages)
 
 
 def _features(rows: int, columns: int, device: torch.device, shift: float = 0.0) -> Tensor:
@@ -56,9 +55,16 @@ def _features(rows: int, columns: int, device: torch.device, shift: float = 0.0)
 
 
 def critic_step(
-    width: int = 32, size: int = 32, batch: int = 64, channels: int = 3, device: torch.device = CPU
+    width: int = 32,
+    size: int = 32,
+    batch: int = 64,
+    channels: int = 3,
+    device: torch.device = CPU,
+    network: str = "conv",
 ) -> Case:
-    critic = _users(conv_reader(size, channels, width * size // 32, 1), device)  # `width` channels first, then doubling
+    critic = _users(
+        family(network).reader(size, channels, width * size // 32, 1), device
+    )  # `width` channels first, then doubling
     real, fake, mix = *torch.rand(2, batch, channels, size, size, device=device), torch.rand(batch, device=device)
 
     def way(network: nn.Module, loss: Callable[..., Tensor], layout: torch.memory_format) -> Work:
@@ -71,7 +77,7 @@ def critic_step(
     }
     found, expected = (torch.cat([g.flatten() for g in work()]) for work in (ours, others["eager"]))
     _agree(found, expected, 1e-2 if device == CPU else 5e-2)  # a rounding flips a few masks; cuDNN uses TF32
-    name = f"critic step, width {width}, {batch} of {size}x{size}x{channels}"
+    name = f"critic step, {network}, width {width}, {batch} of {size}x{size}x{channels}"
     return Case(name, device, ours, others, 10 * _flops(critic, real))
 
 
@@ -82,8 +88,9 @@ def experts_forward(
     channels: int = 3,
     device: torch.device = CPU,
     compiled: bool = False,
+    network: str = "conv",
 ) -> Case:
-    generators = [_users(conv_writer(size, channels, width, 100), device) for _ in groups]
+    generators = [_users(family(network).writer(size, channels, width, 100), device) for _ in groups]
     expert = torch.arange(len(groups)).repeat_interleave(torch.tensor(groups))[torch.randperm(sum(groups))].to(device)
     z, bank = torch.randn(len(expert), 100, device=device), ops.ExpertBank(generators)
     others = {
@@ -94,7 +101,7 @@ def experts_forward(
         others["loop, compiled"] = torch.compile(others["loop, channels-last"])
     _agree(bank(z, expert)[expert.argsort(stable=True)], others["loop, eager"](), 1e-3)
     shape = f"{len(groups)} x {groups[0]}" if len(set(groups)) == 1 else f"{len(groups)} ragged, {len(z)} in all"
-    name = f"multi-expert forward, {shape}, width {width}, {size}x{size}x{channels}"
+    name = f"multi-expert forward, {shape}, {network}, width {width}, {size}x{size}x{channels}"
     return Case(name, device, lambda: bank(z, expert), others, _flops(generators[0], z))
 
 
@@ -135,17 +142,17 @@ def moments(rows: int, columns: int, device: torch.device = CPU) -> Case:
     return Case(f"moments, {rows} x {columns}", device, lambda: ops.Moments.of(x), others, 2.0 * rows * columns**2)
 
 
-def _taught(experts: int, images: int, device: torch.device, **settings: Any) -> tuple[Learner, Images]:
+def _taught(
+    experts: int, images: int, device: torch.device, method: str = "dts", **settings: Any
+) -> tuple[Learner, Images]:
     """A learner with one-step experts, and images for one more task."""
-    learner = fastlife.create("dts", device=str(device), max_experts=4096, threshold=0.0, **settings)
+    learner = fastlife.create(method, device=str(device), max_experts=4096, threshold=1e-3, **settings)
     shape = (images, learner.config.size, learner.config.size, learner.config.channels)
-    sets = [
-        Images(np.random.default_rng(i).integers(0, 56, shape, np.uint8) + 200 * i // (experts + 1))
-        for i in range(experts + 1)
-    ]
-    for task in sets[:-1]:
-        learner.learn(task, steps=1)
-    return learner, sets[-1]
+    pixels = (np.random.default_rng(i).integers(0, 8, shape, np.uint8) + 248 * i // experts for i in range(experts + 1))
+    *earlier, new = (Images(x, [i] * len(x) if method == "cycle-cvae" else None) for i, x in enumerate(pixels))
+    for task in earlier:
+        learner.learn(task, task.labels, steps=1)
+    return learner, new
 
 
 def expansion_check(experts: int = 8, images: int = 1000, device: torch.device = CPU, **settings: Any) -> Case:
@@ -187,3 +194,9 @@ def training_step(experts: int = 3, device: torch.device = CPU, compiled: bool =
         }
     name = f"D-TS step, width {c.width}, {c.batch} of {c.size}x{c.size}x{c.channels}, {experts} replayed"
     return Case(name, device, ours, others)
+
+
+def method_step(method: str, device: torch.device = CPU) -> Case:
+    """A method's step beside the same recipe on PyTorch's own layers and autograd, in channels-last memory."""
+    ours, plain = (our_step(*_taught(3, 1024, device, method, backend=backend))[0] for backend in ("auto", "reference"))
+    return Case(f"{method} step", device, ours, {"the recipe on the reference backend": plain})

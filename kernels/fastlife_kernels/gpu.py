@@ -44,11 +44,12 @@ def convolve(
     step, half = stride if up else 1, _half(x, out)
     pixels = _blocks(height, step) * _blocks(width, step)
     terms = _blocks(weight.shape[2], step) * _blocks(weight.shape[3], step) * x.shape[3]
-    rows, columns = _fit(n * pixels if expert is None else pixels, 128), _fit(channels, 64)
+    by_sample = expert is not None and (height, width, step) != (1, 1, 1)
+    rows, columns = _fit(pixels if by_sample else n * pixels, 128), _fit(channels, 64)
 
     def grid() -> tuple[int, int, int]:
-        down = _blocks(n * pixels, rows) if expert is None else n * _blocks(pixels, rows)
-        return down, _blocks(channels, columns), step * step
+        down = n * _blocks(pixels, rows) if by_sample else _blocks(n * pixels, rows)
+        return down, _blocks(channels, columns), step * step * (1 if by_sample else len(weight))
 
     while (blocks := grid())[0] * blocks[1] * blocks[2] < PROGRAMS // 2 and rows * columns > 16 * 16:
         rows, columns = (rows // 2, columns) if rows > 2 * columns or columns == 16 else (rows, columns // 2)

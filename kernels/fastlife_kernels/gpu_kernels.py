@@ -32,16 +32,22 @@ def convolve(
     TAPS_W: constexpr = (KW + STEP - 1) // STEP
     TERMS: constexpr = (KH + STEP - 1) // STEP * TAPS_W * IN_C
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    phase_y, phase_x = tl.program_id(2) // STEP, tl.program_id(2) % STEP
+    # Experts need no sorting, and so no host synchronisation.
     if expert is None:
         row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
         sample, pixel, live, owner = row // PIXELS, row % PIXELS, row < n * PIXELS, 0
-    else:  # a block holds one sample, so experts need no sorting and no host synchronisation
+    elif OUT_H * OUT_W == 1 and STEP == 1:  # a linear layer: each expert takes its own rows of a block
+        sample, owner = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(2).to(tl.int64)
+        pixel, phase_y, live = 0 * sample, 0 * phase_y, tl.load(expert + sample, sample < n, -1) == owner
+        if tl.max(live.to(tl.int32)) == 0:
+            return
+    else:  # a block holds one sample
         BLOCKS: constexpr = (PIXELS + ROWS - 1) // ROWS
         pixel = tl.program_id(0) % BLOCKS * ROWS + tl.arange(0, ROWS)
         sample, live = tl.program_id(0) // BLOCKS + 0 * pixel, pixel < PIXELS
         owner = tl.load(expert + tl.program_id(0) // BLOCKS)
-        weight += owner * (IN_C * KH * KW * OUT_C)
-    phase_y, phase_x = tl.program_id(2) // STEP, tl.program_id(2) % STEP
+    weight += owner * (IN_C * KH * KW * OUT_C)
     u, v = pixel // GRID_W, pixel % GRID_W
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)

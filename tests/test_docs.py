@@ -1,0 +1,53 @@
+"""The manual's examples run, with few updates and small networks."""
+
+import dataclasses
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import TINY, tasks, taught
+from PIL import Image
+
+from fastlife import config
+from fastlife.cli import main
+from fastlife.parts import rules
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
+    text = page.read_text(encoding="utf-8")
+    for link in re.findall(r"\]\((?!https:)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(rules, "RULES", dict(rules.RULES))
+    for method, (always, paper) in config.PRESETS.items():
+        monkeypatch.setitem(config.PRESETS, method, (always | TINY | {"min_steps": 2, "max_steps": 2}, paper))
+    for name, task in zip(("june", "july"), tasks(), strict=False):
+        for i, (pixels, label) in enumerate(zip(task.pixels[:60], task.labels, strict=False)):
+            (tmp_path / name / label).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(tmp_path / name / label / f"{i}.png")
+    Image.fromarray(pixels).save("photo.jpg")
+    if page.name == "deployment.md":
+        taught(count=1).save("shop")
+
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(code, {})
+        elif language == "toml":
+            Path("example.toml").write_text(code)
+            assert config.checked(config.read_toml(Path("example.toml")), config.Config, config.Call)
+        for line in re.findall(r"^fastlife .*", code, re.MULTILINE) if language == "sh" else []:
+            monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
+            with pytest.raises(SystemExit) as stop:
+                main()
+            assert not stop.value.code, line
+
+
+def test_every_setting_is_documented():
+    text = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
+    assert [field.name for field in dataclasses.fields(config.Config) if f"`{field.name}`" not in text] == []
