@@ -109,7 +109,8 @@ void down(const Conv& s, const float* big, const float* weight, const Epilogue& 
       gather_patches(s, big, rows, {d, d + n}, a, kPitch);
       if (Transposed) pack(b, kColumns, w + d * s.K + ks.begin, s.K, n, ks.size());
       else transpose(b, kColumns, w + ks.begin * depth + d, depth, ks.size(), n);
-      for (Int r = 0; Transposed && strip + 1 < strips && r < n; ++r)  // short, distant rows defeat the hardware's prefetch
+      // The next strip is short, distant rows, which the hardware does not prefetch.
+      for (Int r = 0; Transposed && r < n; ++r)
         for (Int j = ks.end; j < min(s.K, ks.end + kColumns); j += 16) __builtin_prefetch(w + (d + r) * s.K + j, 0, 2);
       multiply<float>({a, kPitch, 1, b, kColumns, c, kColumns, n, d > 0}, rows.size(), ks.size());
     }

@@ -25,12 +25,15 @@ FL_INLINE V load_bias(const Epilogue& e, Int at, Int n) { return e.bias ? load(e
 template <class Loop>
 FL_INLINE void with_epilogue(const Epilogue e, Loop loop) {
   const float scale = e.activation == Activation::tanh ? 2.f : 1.f;  // tanh(x) = 2 sigmoid(2 x) - 1
+  const auto with = [&](auto apply) FL_LAMBDA {
+    loop([=](V v, float* out, Int at, Int n) FL_LAMBDA { store(out + at, apply(v, at, n), n); });
+  };
   if (e.mask)
-    loop([=](V v, float* out, Int at, Int n) FL_LAMBDA { store(out + at, load(e.mask + at, n) > 0.f ? v : v * e.slope, n); });
+    with([=](V v, Int at, Int n) FL_LAMBDA { return load(e.mask + at, n) > 0.f ? v : v * e.slope; });
   else if (e.activation == Activation::leaky)
-    loop([=](V v, float* out, Int at, Int n) FL_LAMBDA { store(out + at, v > 0.f ? v : v * e.slope, n); });
+    with([=](V v, Int, Int) FL_LAMBDA { return v > 0.f ? v : v * e.slope; });
   else
-    loop([=](V v, float* out, Int at, Int n) FL_LAMBDA { store(out + at, scale * sigmoid(scale * v) - (scale - 1), n); });
+    with([=](V v, Int, Int) FL_LAMBDA { return scale * sigmoid(scale * v) - (scale - 1); });
 }
 
 }  // namespace

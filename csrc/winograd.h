@@ -116,7 +116,8 @@ FL_STAGE void pack_tap_columns(const Conv s, const float* weight, Range slots, R
     for (Int t = 0; t < 4; ++t) {
       const Slot slot = Slot::to_read(s, slots.begin + v);
       float* out = taps + t * kTap + v * kLanes * kColumns;
-      transpose(out, kColumns, weight + ks.begin * 16 * s.C + slot.tap(s, t / 2, t % 2), 16 * s.C, ks.size(), slot.lanes);
+      transpose(out, kColumns, weight + ks.begin * 16 * s.C + slot.tap(s, t / 2, t % 2), 16 * s.C, ks.size(),
+                slot.lanes);
       for (Int i = slot.lanes * kColumns; i < kLanes * kColumns; i += kLanes) store(out + i, V{});
     }
 }
@@ -141,7 +142,8 @@ FL_STAGE void write_small(const Conv s, const Points in, Range tiles, Range ks, 
         const V bias = load_bias(e, expert * s.K + k, ks.end - k);
         const Int corner = ((s.order[at.sample] * s.h + 4 * at.y) * s.w + 4 * at.x) * s.K + k;
         from_points<Small>(in.at(t, k - ks.begin), in.plane, [&](int i, int j, V v) FL_LAMBDA {
-          if (4 * at.y + i < s.h && 4 * at.x + j < s.w) finish(v + bias, small, corner + (i * s.w + j) * s.K, ks.end - k);
+          if (4 * at.y + i < s.h && 4 * at.x + j < s.w)
+            finish(v + bias, small, corner + (i * s.w + j) * s.K, ks.end - k);
         });
       }
   });
@@ -167,7 +169,8 @@ FL_STAGE void write_big(const Conv s, const Points in, Range samples, Range slot
       Int at = s.order[samples.begin + n] * s.H * s.W * s.C + slot.channel;
       with_epilogue(e, [&](auto finish) FL_LAMBDA {
         for (Int y = 1; y <= s.H; ++y)
-          for (Int x = 1; x <= s.W; ++x, at += s.C) finish(load(canvas + y * pitch + x * kLanes) + bias, big, at, slot.lanes);
+          for (Int x = 1; x <= s.W; ++x, at += s.C)
+            finish(load(canvas + y * pitch + x * kLanes) + bias, big, at, slot.lanes);
       });
     }
 }

@@ -5,7 +5,7 @@ import math
 import tomllib
 import typing
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +88,18 @@ class Config:
 
     def steps_for(self, images: int) -> int:
         return max(self.min_steps, min(self.max_steps, math.ceil(self.epochs * images / self.batch)))
+
+
+# What a run may change between tasks.
+ADJUSTABLE = (
+    "epochs",
+    "min_steps",
+    "max_steps",
+    "max_experts",
+    "learning_rate",
+    "expert_learning_rate",
+    "critic_learning_rate",
+)
 
 
 @dataclass(frozen=True)
@@ -197,6 +209,15 @@ def configure(**options: Any) -> Config:
     if options.get("rule") in _THRESHOLDS:
         always = always | {"threshold": _THRESHOLDS[options["rule"]]}
     return Config(**(always | options))
+
+
+def continued(saved: Mapping[str, Any], given: Mapping[str, Any], run: object) -> Config:
+    """A run's settings with `given` on top, which may change only the adjustable ones."""
+    config, given = Config(**saved), checked(given)
+    for name, value in given.items():
+        if name not in ADJUSTABLE and value != (own := getattr(config, name)):
+            raise InputError(f"{run} was made with {name} {own}, not {value}; leave the option out, or start a new run")
+    return replace(config, **given)
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -219,3 +219,11 @@ def test_bench(cli):
         "moments,",
     ]
     assert all(row["ratio"] == min(row["stock_ms"].values()) / row["ms"] for row in rows)
+
+
+def test_a_diverged_task_keeps_the_run_and_a_lower_rate_cures_it(cli, tmp_path):
+    learn = "learn", tmp_path / "run", "--config", "tiny.toml", "--set"
+    for done, source in enumerate(["june", "<b>july"]):
+        assert "diverged" in cli(*learn, "learning_rate=1e6", source)
+        assert len(cli("status", tmp_path / "run", "--json")["tasks"]) == done
+        assert len(cli(*learn, "learning_rate=1e-3", source, "--json")["tasks"]) == done + 1

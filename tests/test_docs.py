@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import TINY, tasks, taught
 from PIL import Image
 
 from fastlife import config
 from fastlife.cli import main
 from fastlife.parts import rules
+from helpers import TINY, tasks, taught
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -63,15 +63,13 @@ def test_the_mixture_chooses_each_images_component():
         assert set(learner.predict(tasks("test", channels=1)[2], expert=expert)) <= set(GROUPS[expert])
 
 
-def test_withheld_classes_fade_and_the_common_content_has_no_class():
-    first, second, _ = tasks(channels=1)
-    errors = []
-    for withhold in [], ["Trouser"]:
-        learner = tiny("cycle-cvae", **SMALL)
-        learner.learn(first, True, 150)
-        learner.learn(second, True, 100, withhold=withhold)
-        errors.append(evaluate(learner, scenarios.only(first, ["Trouser"]))["mse"])
-    assert errors[1] > 1.3 * errors[0]
+def test_withheld_classes_are_not_replayed_and_the_common_content_has_no_class(monkeypatch):
+    learner, (first, second, _) = tiny("cycle-cvae", **SMALL), tasks(channels=1)
+    learner.learn(first, True, 2)
+    seen, fit = set(), learner.student.fit
+    monkeypatch.setattr(learner.student, "fit", lambda *given: seen.update(given[2].tolist()) or fit(*given))
+    learner.learn(second, True, 3, withhold=["Trouser"])
+    assert {learner.labels[index] for index in seen} == {"T-shirt", "Sandal", "Sneaker"}
     assert learner.student.decoder[0].in_features == 16 + 4
     z = torch.randn(3, 16, generator=torch.Generator().manual_seed(0))
     assert error(learner.common_content(3), learner.decode(torch.cat([z, torch.zeros(3, 4)], 1))) < 1e-6

@@ -90,13 +90,20 @@ class Graph:
         return x if after[:2] == (1, 1) else self("Reshape", x, [-1, after[2], *after[:2]])
 
     def upsample(self, x: str, layer: Layer) -> str:
-        """A 4x4 transposed convolution of stride 2, as a 2x2 convolution to its four phases and DepthToSpace."""
+        """A 4x4 transposed convolution of stride 2, as a 2x2 convolution to its four phases, which are then interleaved."""
         k, _, _, c = layer.weight.shape
         weight = (
             layer.weight.reshape(k, 2, 2, 2, 2, c)[:, ::-1, :, ::-1].transpose(2, 4, 5, 0, 1, 3).reshape(4 * c, k, 2, 2)
         )
         x = self.activate(self("Conv", x, weight, np.tile(layer.bias, 4), pads=[1] * 4), layer)
-        return self("Slice", self("DepthToSpace", x, blocksize=2), [1, 1], [-1, -1], [2, 3])
+        if c < 8:
+            return self("Slice", self("DepthToSpace", x, blocksize=2), [1, 1], [-1, -1], [2, 3])
+        # Gathering whole pixels is several times quicker, and the transposes cancel against the runtime's own.
+        height, width, _ = layer.output
+        y, x_ = np.mgrid[1 : height + 1, 1 : width + 1]
+        places = 4 * (y // 2 * (width // 2 + 1) + x_ // 2) + 2 * (y % 2) + x_ % 2
+        pixels = self("Reshape", self("Transpose", x, perm=[0, 2, 3, 1]), [0, -1, c])
+        return self("Transpose", self("Gather", pixels, places.astype(np.int32), axis=1), perm=[0, 3, 1, 2])
 
     def network(self, x: str, layers: list[Layer], before: Shape, last: Shape | None = None) -> str:
         for layer, after in zip(

@@ -19,16 +19,10 @@ from fastlife.runs.summary import explain, summary
 
 
 def _config(folder: RunFolder, given: dict[str, Any]) -> settings.Config:
-    """A new run's settings, or an existing run's once nothing given conflicts with them."""
-    if not folder.exists():
+    """A run that has learnt nothing yet takes any settings."""
+    if folder.origin() is None:
         return settings.configure(**given)
-    saved = folder.manifest()["current"]["learner"]["config"]
-    for name, value in settings.checked(given).items():
-        if value != (own := getattr(settings.Config(**saved), name)):
-            raise InputError(
-                f"{folder.path} was made with {name} {own}, not {value}; leave the option out, or start a new run"
-            )
-    return settings.Config(**saved)
+    return settings.continued(folder.manifest()["current"]["learner"]["config"], given, folder.path)
 
 
 def learn(
@@ -88,9 +82,9 @@ def learn(
             tasks = [join(tasks, " + ".join(sources))]
         if first and not locked:
             stack.enter_context(folder.locked(create=True))
-        if distributed.agreed(folder.exists()):
-            _config(folder, dataclasses.asdict(wanted))
-            learner = fastlife.load(run, device=call.device, backend=call.backend)
+        if distributed.agreed(folder.origin()):
+            kept = {name: value for name, value in dataclasses.asdict(wanted).items() if name != "features"}
+            learner = fastlife.load(run, device=call.device, backend=call.backend, **kept)
         callbacks: list[Any] = [show, logs.JsonLines(folder.path / LOG)] if first else []
         callbacks += [logs.TensorBoard(folder.path / "tensorboard")] if first and tensorboard else []
         try:

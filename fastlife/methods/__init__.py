@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from fastlife.config import Config, configure
+from fastlife.config import configure, continued
 from fastlife.methods.baselines import Rehearsal
 from fastlife.methods.cgkd import Cgkd
 from fastlife.methods.cycle_cvae import CycleCvae
@@ -35,11 +35,16 @@ def create(method: str = "dts", *, device: str = "auto", backend: str = "auto", 
 
 
 def load(
-    run: str | os.PathLike[str], *, device: str = "auto", backend: str = "auto", features: Extractor | None = None
+    run: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    backend: str = "auto",
+    features: Extractor | None = None,
+    **settings: Any,
 ) -> Learner:
-    """The learner in a run folder, as of its last finished task."""
+    """The learner in a run folder, as of its last finished task. `settings` may change the adjustable ones."""
     description, tensors, origin = RunFolder(run).read()
-    config = Config(**description["config"])
+    config = continued(description["config"], settings, run)
     learner = METHODS[config.method](config, device, backend, features)
     learner.restore(description, tensors)
     learner.origins.add(origin)

@@ -10,7 +10,6 @@ import torch
 
 from fastlife.data.images import Images, Label
 from fastlife.data.sources import Source, is_stream
-from fastlife.errors import InputError
 from fastlife.methods.dts import Dts
 from fastlife.methods.learner import Record, Session
 from fastlife.parts import features
@@ -51,7 +50,7 @@ class Cgkd(Dts):
         c, position = self.config, session.journal.position
 
         def describe(images: Images) -> torch.Tensor:
-            return features.extract(self.extractor(c.features), features.to_tensor(images.pixels, self.device))
+            return features.rows(self.extractor(c.features), images.pixels, self.device)
 
         waiting = time.perf_counter()
         for chunk in Memory(batches, c.memory, describe, c.threshold if c.rule == "frechet" else None):
@@ -63,10 +62,8 @@ class Cgkd(Dts):
             session.journal.commit(position)
             session.emit("chunk", name=name, position=position, length=length, expert=record["expert"])
             waiting = time.perf_counter()
-        if not self.tasks:
-            raise InputError(f"{name} holds no images")
         with self.undoing():
-            self.conclude(self.tasks[-1], session)
+            self.conclude(self.tasks[-1])
         session.emit("task", **self.tasks[-1])
         return self.tasks[-1]
 

@@ -96,7 +96,7 @@ class Learner(Model):
             record, domain = self.admit(images, session)
             self.tasks.append(record)
             self.teach(self.lesson(images, domain, session), steps, "decay", record, session)
-            self.conclude(record, session)
+            self.conclude(record)
         session.emit("task", **record)
         return record
 
@@ -140,9 +140,7 @@ class Learner(Model):
         numbers = {label: UNLABELLED if label is None else index[str(label)] for label in distinct}
         labels, looks = torch.tensor([numbers[label] for label in images.labels or [None] * len(images)]), None
         if self.config.expert == "gan" and self.config.conditional:  # other kinds could not tell an image's cluster
-            looks = torch.cat(
-                [features.extract(features.appearance, x) for x in features.tensors(images.pixels, self.device)]
-            )
+            looks = features.rows(features.appearance, images.pixels, self.device)
         modes = self.teacher.assign(domain, labels, looks)
         self.grow()
         old = self.teacher.weights()
@@ -221,6 +219,6 @@ class Learner(Model):
                 record.setdefault("replay_mse", {})[str(expert)] = found[2]
         record["seconds"]["prior"] = record["seconds"].get("prior", 0) + time.perf_counter() - start
 
-    def conclude(self, record: Record, session: Session) -> None:
+    def conclude(self, record: Record) -> None:
         """The student has moved, so the other experts' priors are fitted again."""
         self.fit_prior([expert for expert in self.teacher.ids if expert != record["expert"]], record)

@@ -11,6 +11,7 @@ from fastlife.data.images import Images, Label
 from fastlife.data.sources import Source
 from fastlife.errors import InputError
 from fastlife.methods.state import State
+from fastlife.nn import pad_to
 from fastlife.parts import features, rules
 from fastlife.parts.mixture import Mixture
 from fastlife.parts.novelty import Novelty
@@ -150,9 +151,8 @@ class Model(State):
         """CYCLE-CVAE's picture of what all classes share: the decoder with a zero condition."""
         if not self.student.sees_label:
             raise InputError("the common content needs a decoder that sees labels; use method cycle-cvae or lgaa")
-        latent = torch.zeros(count, self.student.latent_width)
-        latent[:, : self.config.latent].normal_(generator=torch.Generator().manual_seed(seed))
-        return self.decode(latent)
+        z = torch.randn(count, self.config.latent, generator=torch.Generator().manual_seed(seed))
+        return self.decode(pad_to(z, (count, self.student.latent_width)))
 
     def interpolate(self, first: Source, second: Source, steps: int = 10) -> Tensor:
         """[pairs, steps, C, H, W] from each image of `first` to its fellow in `second` (eq. 5.19)."""

@@ -79,7 +79,7 @@ def learn_into(
     folder: RunFolder, learner: Learner, tasks: Sequence[Images], session: Session, interval: float = CHECKPOINT_SECONDS
 ) -> list[Record]:
     """The first rank holds the folder's lock. Returns the records that this added."""
-    asked = repr([[images.fingerprint() for images in tasks], session.steps, list(session.withhold)])
+    asked = repr([[images.fingerprint() for images in tasks], session.steps, list(session.withhold), learner.config])
     fresh: dict[str, Any] = {
         "command": hashlib.sha256(asked.encode()).hexdigest(),
         "task": 0,
@@ -96,7 +96,7 @@ def learn_into(
         log.info("resuming %s", pending["name"])
     pending = pending or fresh | {"name": tasks[0].name}
     journal, known = RunJournal(folder, learner, pending, interval), len(learner.tasks)
-    if not distributed.agreed(folder.exists()):  # every rank has read the folder before the first one writes
+    if distributed.agreed(not learner.tasks and not pending["progress"]):  # all have read before the first writes
         journal.save(pending)
     for number in range(pending["task"], len(tasks)):
         learner.run(tasks[number], dataclasses.replace(session, journal=journal))

@@ -99,5 +99,9 @@ def extract(function: Extractor, images: Tensor) -> Tensor:
         return function(images).flatten(1).float().cpu()
 
 
+def rows(function: Extractor, pixels: Array, device: torch.device) -> Tensor:
+    return torch.cat([extract(function, x) for x in tensors(pixels, device)])
+
+
 def moments(function: Extractor, pixels: Array, device: torch.device) -> Moments:
-    return Moments.of(torch.cat([extract(function, x) for x in tensors(pixels, device)]))
+    return Moments.of(rows(function, pixels, device))

@@ -23,7 +23,7 @@ from fastlife.training.loop import Stepper
 CPU = torch.device("cpu")
 
 
-def _agree(ours: Tensor, theirs: Tensor, tolerance: float) -> None:
+def agree(ours: Tensor, theirs: Tensor, tolerance: float) -> None:
     if not (error := float((ours - theirs).norm() / theirs.norm())) <= tolerance:
         raise AssertionError(f"fastlife and stock PyTorch differ by {error:.1e}")
 
@@ -61,6 +61,7 @@ def critic_step(
     channels: int = 3,
     device: torch.device = CPU,
     network: str = "conv",
+    checked: bool = True,
 ) -> Case:
     critic = _users(
         family(network).reader(size, channels, width * size // 32, 1), device
@@ -75,8 +76,9 @@ def critic_step(
     others = {
         name: way(stock.in_layout(critic, layout), stock.critic_loss, layout) for name, layout in stock.LAYOUTS.items()
     }
-    found, expected = (torch.cat([g.flatten() for g in work()]) for work in (ours, others["eager"]))
-    _agree(found, expected, 1e-2 if device == CPU else 5e-2)  # a rounding flips a few masks; cuDNN uses TF32
+    if checked:
+        found, expected = (torch.cat([g.flatten() for g in work()]) for work in (ours, others["eager"]))
+        agree(found, expected, 1e-2 if device == CPU else 5e-2)  # a rounding flips a few masks; cuDNN uses TF32
     name = f"critic step, {network}, width {width}, {batch} of {size}x{size}x{channels}"
     return Case(name, device, ours, others, 10 * _flops(critic, real))
 
@@ -99,7 +101,7 @@ def experts_forward(
     } | {"vmap": stock.vmap_forward(generators, z, expert)}
     if compiled:
         others["loop, compiled"] = torch.compile(others["loop, channels-last"])
-    _agree(bank(z, expert)[expert.argsort(stable=True)], others["loop, eager"](), 1e-3)
+    agree(bank(z, expert)[expert.argsort(stable=True)], others["loop, eager"](), 1e-3)
     shape = f"{len(groups)} x {groups[0]}" if len(set(groups)) == 1 else f"{len(groups)} ragged, {len(z)} in all"
     name = f"multi-expert forward, {shape}, {network}, width {width}, {size}x{size}x{channels}"
     return Case(name, device, lambda: bank(z, expert), others, _flops(generators[0], z))
@@ -109,7 +111,7 @@ def distance(rows: int, columns: int, device: torch.device = CPU, peer: Any = No
     """`peer` is a name and a function of the two sets; the default is torchmetrics's way in plain PyTorch."""
     x, y = _features(rows, columns, device), _features(rows, columns, device, 0.1)
     name, function = peer or ("eigenvalues", stock.eigenvalue_distance)
-    _agree(ops.frechet_distance(x, y), function(x, y), 1e-4)
+    agree(ops.frechet_distance(x, y), function(x, y), 1e-4)
     return Case(
         f"Fréchet distance, {rows} x {columns}",
         device,
@@ -130,14 +132,14 @@ def nearest(sets: int, rows: int, columns: int, device: torch.device = CPU, alik
         own = stock.centred(query)
         return torch.stack([stock.small_svd_distance(other, own) for other in cached]).min().cpu()
 
-    _agree(torch.tensor(index.nearest(query)[1]), loop(), 1e-6)
+    agree(torch.tensor(index.nearest(query)[1]), loop(), 1e-6)
     name = f"nearest of {sets} {'alike' if alike else 'distinct'} sets, {rows} x {columns}"
     return Case(name, device, lambda: index.nearest(query), {"loop of small SVDs": loop})
 
 
 def moments(rows: int, columns: int, device: torch.device = CPU) -> Case:
     x = _features(rows, columns, device)
-    _agree(ops.Moments.of(x).covariance, x.double().T.cov(), 1e-10)
+    agree(ops.Moments.of(x).covariance, x.double().T.cov(), 1e-10)
     others = {"torch.cov": lambda: x.double().T.cov()}
     return Case(f"moments, {rows} x {columns}", device, lambda: ops.Moments.of(x), others, 2.0 * rows * columns**2)
 

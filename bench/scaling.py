@@ -1,0 +1,110 @@
+"""How cost grows: with experts, with tasks, in memory, and for each command. Run with `python -m bench.scaling`."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from matplotlib.figure import Figure
+
+import fastlife
+from bench.protocols.common import locate
+from fastlife.speed import cases
+from fastlife.speed.timing import Case, hardware, race
+from fastlife_kernels import _native
+
+ROOT = Path(__file__).parent.parent
+
+# Prints the peak resident size of a process that runs one way, less its size after the imports.
+MEMORY = """
+import ctypes, re, sys
+from fastlife.speed import cases
+def status(key): return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+before = status("VmRSS")
+case = eval(sys.argv[1], vars(cases))
+work = case.ours if sys.argv[2] == "ours" else case.stock["channels-last"]
+ctypes.CDLL(None).malloc_trim(0)
+open("/proc/self/clear_refs", "w").write("5")
+for _ in range(5): work()
+print(status("VmHWM") - before)
+"""
+
+
+def against_experts() -> dict:
+    counts, rows = [1, 2, 4, 8, 16, 32], {}
+    for count in counts:
+        for kind, case in ("step", cases.training_step(count)), ("check", cases.expansion_check(count)):
+            row = race(Case(case.name, case.device, case.ours, dict([list(case.stock.items())[-1]])), 0.4)
+            rows.setdefault(kind, []).append([row["ms"], *row["stock_ms"].values()])
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    for axes, kind, title in zip(figure.subplots(1, 2), rows, ("D-TS step", "check of 1,000 images"), strict=True):
+        axes.plot(counts, rows[kind], "o-", label=["fastlife", "stock PyTorch"])
+        axes.set(title=title, xlabel="frozen experts", ylabel="ms", ylim=(0, None))
+        axes.legend(frameon=False)
+    figure.savefig(ROOT / "docs" / "experts.png", dpi=90)
+    return {"experts": counts} | rows
+
+
+def peak_megabytes() -> dict:
+    def measure(case: str, way: str) -> float:
+        return float(subprocess.check_output([sys.executable, "-c", MEMORY, case, way]))
+
+    every = [*(f"critic_step({shape}, checked=False)" for shape in ("32, 32", "128, 32", "32, 64")), "training_step()"]
+    return {case: {way: measure(case, way) for way in ("ours", "stock")} for case in every}
+
+
+def fifty_tasks() -> dict:
+    """Each task gets a new expert. The last one has ten times the images."""
+    learner, rows = fastlife.create("dts", device="cpu", rule="always", max_experts=64), {}
+    for task in range(1, 52):
+        pixels = np.random.default_rng(task).integers(0, 256, (10_000 if task == 51 else 1000, 32, 32), np.uint8)
+        steps = 40 if task in (2, 10, 50, 51) else 1
+        seconds = learner.learn(pixels, steps=steps)["seconds"]["teacher and student"]
+        if steps > 1:
+            teacher = sum(p.nbytes for p in learner.teacher.parameters())
+            rows[task] = {
+                "step_ms": 1000 * seconds / steps,
+                "resident_mb": psutil.Process().memory_info().rss / 2**20,
+                "experts_mb": teacher / 2**20,
+            }
+    return rows
+
+
+def commands() -> dict:
+    """Wall-clock seconds, on 378 files of 128x128 and on MNIST."""
+    sources, seconds = {"small": str(locate("facades-photo")), "large": str(locate("mnist"))}, {}
+    lines = [
+        f"{command} {size}"
+        for command in ("learn --steps 20 run", "check run", "eval run", "predict run", "distance small")
+        for size in sources
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        for line in [
+            *lines,
+            "--help",
+            "status run",
+            "sample run",
+            "report run",
+            "export run out",
+            "export run out --int8",
+            "undo run",
+        ]:
+            words, start = (
+                [os.path.abspath(sources[w]) if w in sources else w for w in line.split()],
+                time.perf_counter(),
+            )
+            subprocess.run([sys.executable, "-m", "fastlife", *words], cwd=folder, check=True, capture_output=True)
+            seconds[line] = time.perf_counter() - start
+    return seconds
+
+
+if __name__ == "__main__":
+    results = {"hardware": hardware("cpu"), "peak_gflops": max(_native.peak_flops(2) for _ in range(9)) / 1e9}
+    results |= {measure.__name__: measure() for measure in (fifty_tasks, against_experts, peak_megabytes, commands)}
+    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.3g}"))
+    (ROOT / "bench" / "results" / "scaling.json").write_text(json.dumps(rounded, indent=1) + "\n")
