@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from torchmetrics.image.fid import FrechetInceptionDistance
@@ -81,9 +83,10 @@ def test_expansion_check(compare, features, images):
     compare(cases.expansion_check(8, images, features=features), 8)
 
 
-def test_auto_on_convolutions_that_winograd_does_not_cover(compare):
-    compare(cases.critic_step(network="thesis"), 0.95)
-    compare(cases.experts_forward([8] * 4, 16, network="thesis"), 0.95)
+@pytest.mark.parametrize("op", ["critic", "experts"])
+def test_auto_on_convolutions_that_winograd_does_not_cover(compare, op):
+    build = {"critic": cases.critic_step, "experts": functools.partial(cases.experts_forward, [8] * 4, 16)}[op]
+    compare(build(network="thesis"), 0.95)
 
 
 @pytest.mark.parametrize("method", ["cgkd", "gmm", "lgaa", "cycle-cvae"])

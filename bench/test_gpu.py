@@ -19,9 +19,9 @@ def test_training_step_on_other_shapes(compare, settings):
     compare(cases.training_step(device=CUDA, **settings), 1.5)
 
 
-def test_critic_step(compare):
-    compare(cases.critic_step(device=CUDA), 2)
-    compare(cases.critic_step(128, 64, device=CUDA), 0.95)
+@pytest.mark.parametrize(("width", "size"), [(32, 32), (128, 64)])
+def test_critic_step(compare, width, size):
+    compare(cases.critic_step(width, size, device=CUDA), 2)
 
 
 @pytest.mark.parametrize("groups", [[4] * 16, [64] * 8, [1, 40, 3, 17, 0, 9, 70, 5]], ids=["16x4", "8x64", "ragged"])

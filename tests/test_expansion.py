@@ -180,3 +180,9 @@ def test_the_thesis_removes_one_of_the_two_most_alike():
     for task in (a, b, a, b):
         record = learner.learn(task, steps=80)
     assert record["pruned"] in ([{"expert": 0, "into": None}], [{"expert": 2, "into": None}])
+
+
+def test_a_run_of_one_writers_digits_gets_no_expert(data):
+    learner = tiny("cgkd")
+    learner.learn(Reader().read(data / "mnist")[-6000:], steps=1)  # the file ends with such runs
+    assert len(learner.teacher.ids) == 1

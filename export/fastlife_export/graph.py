@@ -90,7 +90,7 @@ class Graph:
         return x if after[:2] == (1, 1) else self("Reshape", x, [-1, after[2], *after[:2]])
 
     def upsample(self, x: str, layer: Layer) -> str:
-        """A 4x4 transposed convolution of stride 2, as a 2x2 convolution to its four phases, which are then interleaved."""
+        """A 4x4 transposed convolution of stride 2, as a 2x2 convolution to its four phases, interleaved."""
         k, _, _, c = layer.weight.shape
         weight = (
             layer.weight.reshape(k, 2, 2, 2, 2, c)[:, ::-1, :, ::-1].transpose(2, 4, 5, 0, 1, 3).reshape(4 * c, k, 2, 2)

@@ -12,9 +12,11 @@ from fastlife.data.images import Images, Label
 from fastlife.data.sources import Source, is_stream
 from fastlife.methods.dts import Dts
 from fastlife.methods.learner import Record, Session
-from fastlife.parts import features
+from fastlife.parts import features, rules
 from fastlife.parts.memory import WINDOW, Chunk, Memory
 from fastlife.training.loop import Callback
+
+LONG_RUN, BURST = 1024, 10.0  # images; the most that the threshold is raised for fewer
 
 
 class Cgkd(Dts):
@@ -40,6 +42,13 @@ class Cgkd(Dts):
             )
         session = Session(steps, withhold, list(callbacks))
         return self.stream(self.reader.batches(images, labels), name or "stream", None, session)
+
+    def decide(self, images: Images, check: rules.Check) -> tuple[rules.Decision, int | None]:
+        """Real streams come in runs, such as one writer's digits. A short run has to differ more to get an expert."""
+        if self.config.rule == "frechet":
+            threshold = self.config.threshold * min(BURST, max(1.0, LONG_RUN / len(images)))
+            check.config = dataclasses.replace(self.config, threshold=threshold)
+        return rules.decide(check)
 
     def run(self, images: Images, session: Session) -> Record:
         self.require_suitable(images)

@@ -112,9 +112,6 @@ class Learner(Model):
             self.restore(*before)
             raise
 
-    def decide(self, images: Images, check: rules.Check) -> tuple[rules.Decision, int | None]:
-        return rules.decide(check)
-
     def admit(self, images: Images, session: Session) -> tuple[Record, int]:
         """Finds the images a domain, new or known, and adds them to its signature."""
         start, check = time.perf_counter(), self.comparison(images)

@@ -49,10 +49,14 @@ class Model(State):
         pixels = images.sample(self.config.check_images, self.config.seed).pixels
         return rules.Check(pixels, self.config, self.teacher, self.student, self.extractor, self.device, self.backend)
 
+    def decide(self, images: Images, check: rules.Check) -> tuple[rules.Decision, int | None]:
+        return rules.decide(check)
+
     def check(self, images: Source) -> rules.Decision:
         """The decision that `learn` would take, and its scores. Changes nothing."""
         with self.seeded(self.lessons):
-            return rules.decide(self.comparison(self.reader.read(images)))[0]
+            read = self.reader.read(images)
+            return self.decide(read, self.comparison(read))[0]
 
     def encode(self, images: Source, sampled: bool = False) -> Tensor:
         """The latent mean, or with `sampled` a draw from the posterior."""
