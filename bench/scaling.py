@@ -13,7 +13,7 @@ import psutil
 from matplotlib.figure import Figure
 
 import fastlife
-from bench.protocols.common import locate
+from bench.protocols.common import locate, read
 from fastlife.speed import cases
 from fastlife.speed.timing import Case, hardware, race
 from fastlife_kernels import _native
@@ -36,7 +36,7 @@ print(status("VmHWM") - before)
 
 
 def against_experts() -> dict:
-    counts, rows = [1, 2, 4, 8, 16, 32], {}
+    counts, rows = [1, 4, 16, 32], {}
     for count in counts:
         for kind, case in ("step", cases.training_step(count)), ("check", cases.expansion_check(count)):
             row = race(Case(case.name, case.device, case.ours, dict([list(case.stock.items())[-1]])), 0.4)
@@ -63,16 +63,20 @@ def fifty_tasks() -> dict:
     learner, rows = fastlife.create("dts", device="cpu", rule="always", max_experts=64), {}
     for task in range(1, 52):
         pixels = np.random.default_rng(task).integers(0, 256, (10_000 if task == 51 else 1000, 32, 32), np.uint8)
-        steps = 40 if task in (2, 10, 50, 51) else 1
-        seconds = learner.learn(pixels, steps=steps)["seconds"]["teacher and student"]
-        if steps > 1:
-            teacher = sum(p.nbytes for p in learner.teacher.parameters())
-            rows[task] = {
-                "step_ms": 1000 * seconds / steps,
-                "resident_mb": psutil.Process().memory_info().rss / 2**20,
-                "experts_mb": teacher / 2**20,
-            }
+        if task not in (2, 50, 51):
+            cases.add_expert(learner, learner.reader.read(pixels[:200]))
+            continue
+        seconds = learner.learn(pixels, steps=40)["seconds"]["teacher and student"]
+        resident, teacher = psutil.Process().memory_info().rss, sum(p.nbytes for p in learner.teacher.parameters())
+        rows[task] = {"step_ms": 1000 * seconds / 40, "resident_mb": resident / 2**20, "experts_mb": teacher / 2**20}
     return rows
+
+
+def stream_check_share() -> float:
+    """Of a steady stream's time, with no extra updates at its end, which would lower the share."""
+    learner = fastlife.create("cgkd", device="cpu", min_steps=1, max_steps=1)
+    seconds = learner.learn(read("mnist", "train")[:9600])["seconds"]
+    return seconds["check"] / sum(seconds.values())
 
 
 def commands() -> dict:
@@ -105,6 +109,8 @@ def commands() -> dict:
 
 if __name__ == "__main__":
     results = {"hardware": hardware("cpu"), "peak_gflops": max(_native.peak_flops(2) for _ in range(9)) / 1e9}
-    results |= {measure.__name__: measure() for measure in (fifty_tasks, against_experts, peak_megabytes, commands)}
+    for measure in fifty_tasks, stream_check_share, peak_megabytes, commands, against_experts:
+        results[measure.__name__] = measure()
+        print(measure.__name__, results[measure.__name__], flush=True)
     rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.3g}"))
     (ROOT / "bench" / "results" / "scaling.json").write_text(json.dumps(rounded, indent=1) + "\n")

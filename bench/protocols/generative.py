@@ -87,12 +87,10 @@ def returns(trial: Trial) -> dict:
     (a, a_test), (b, b_test) = trial.data("mnist"), trial.data("fashion-mnist")
     learner = trial.learner("cgkd")
     learner.learn(join([a[:12_800], b[:12_800], a[12_800:25_600], b[12_800:25_600]]), steps=trial.steps)
-    seconds = [task["seconds"] for task in learner.tasks]
     result = {
         "abab_experts": len(learner.teacher.ids),
         "abab_mse": [_mse(learner, test, learner.reconstruct(test)) for test in (a_test, b_test)],
         "batches_to_notice": [(t["end_noticed"] - t["start"] - t["images"]) / 64 for t in learner.tasks[:-1]],
-        "check_share": sum(s["check"] for s in seconds) / sum(sum(s.values()) for s in seconds),
     }
     pairs = [
         *trial.four()[:3],

@@ -23,7 +23,7 @@ SHOWN = 4  # test images a task in the picture
 
 def demo(
     run: Annotated[Path | None, Argument(help="A new run folder.  [default: fastlife-demo]")] = None,
-    steps: Annotated[int, Option(min=1, help="Updates a task.")] = 500,
+    steps: Annotated[int, Option(min=1, help="Updates a task.")] = 300,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:

@@ -60,8 +60,9 @@ class ExpertBank:
         return chain.leave(chain.forward(chain.enter(z), expert.contiguous(), keep=False)[-1])
 
     def _reference(self, z: Tensor, expert: Tensor) -> Tensor:
-        groups = [generator(z[expert == e]) for e, generator in enumerate(self._generators)]
-        return torch.cat(groups)[expert.argsort(stable=True).argsort()].to(z.dtype)
+        order, sizes = expert.argsort(stable=True), expert.bincount(minlength=len(self)).tolist()
+        outputs = [generator(rows) for generator, rows in zip(self._generators, z[order].split(sizes), strict=True)]
+        return torch.cat(outputs)[order.argsort()].to(z.dtype)
 
     def _plan(self, z: Tensor) -> Plan | str:
         key = (z.shape[1:], z.dtype, z.device)
@@ -70,6 +71,8 @@ class ExpertBank:
                 plans = [plan(generator, z) for generator in self._generators]
                 stages = [_stack(group) for group in zip(*(p.stages for p in plans), strict=True)]
                 self._plans[key] = dataclasses.replace(plans[0], stages=stages)
+                for generator in self._generators:  # safe for plain layers, and quicker where PyTorch runs them
+                    generator.to(memory_format=torch.channels_last)
             except NotPlain as reason:
                 self._plans[key] = str(reason)
         return self._plans[key]

@@ -1,6 +1,7 @@
 """Running a plan on a backend: forward, backward and weight gradients, each written once over the primitives."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,11 +15,16 @@ from fastlife_kernels import Epilogue
 class Chain:
     """Hidden values are bfloat16 under CUDA autocast; inputs, results and weight gradients never are."""
 
-    def __init__(self, plan: Plan, backend: str) -> None:
+    def __init__(self, plan: Plan, backend: str, mixed: bool = False) -> None:
+        """With `mixed`, the ordinary convolutions go to PyTorch."""
+        self.ordinary = backends.kernels(backends.choose("reference", plan.stages[0].weight) if mixed else backend)
         self.plan, self.stages, self.kernels = plan, plan.stages, backends.kernels(backend)
         weight = plan.stages[0].weight
         self.dtype = weight.dtype
         self.hidden = torch.bfloat16 if weight.is_cuda and torch.is_autocast_enabled("cuda") else self.dtype
+
+    def kernels_for(self, stage: Stage) -> ModuleType:
+        return self.ordinary if self.ordinary is not self.kernels and stage.ordinary else self.kernels
 
     def parameters(self) -> list[Tensor | None]:
         return [p for stage in self.stages for p in (stage.weight, stage.bias)]
@@ -37,7 +43,7 @@ class Chain:
         self, stage: Stage, x: Tensor, out: Tensor, epilogue: Epilogue, expert: Tensor | None = None
     ) -> Tensor:
         x = x.view(len(x), *stage.input)
-        self.kernels.convolve(stage.up, x, stage.weight, out, stage.stride, stage.pad, epilogue, expert)
+        self.kernels_for(stage).convolve(stage.up, x, stage.weight, out, stage.stride, stage.pad, epilogue, expert)
         return out
 
     def forward(self, x: Tensor, expert: Tensor | None = None, keep: bool = True) -> list[Tensor]:
@@ -54,7 +60,9 @@ class Chain:
     def adjoint(self, stage: Stage, signal: Tensor, dtype: torch.dtype, epilogue: Epilogue) -> Tensor:
         out = self.kernels.empty(signal, (len(signal), *stage.input), dtype)
         signal = signal.view(len(signal), *stage.output)
-        self.kernels.convolve(not stage.up, signal, stage.weight, out, stage.stride, stage.pad, epilogue, None)
+        self.kernels_for(stage).convolve(
+            not stage.up, signal, stage.weight, out, stage.stride, stage.pad, epilogue, None
+        )
         return out
 
     def backward(self, values: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
@@ -86,7 +94,9 @@ class Chain:
             if stage.weight.requires_grad:
                 value = value.view(len(value), *stage.input)
                 big, small = (signal, value) if stage.up else (value, signal)
-                weight = self.kernels.weight_gradient(big, small, stage.weight.shape[2:4], stage.stride, stage.pad)
+                weight = self.kernels_for(stage).weight_gradient(
+                    big, small, stage.weight.shape[2:4], stage.stride, stage.pad
+                )
             if stage.bias is not None and stage.bias.requires_grad:
                 bias = self.kernels.column_sums(signal[:bias_rows].view(-1, stage.output[2]))[None]
             gradients += [weight, bias]
@@ -126,11 +136,9 @@ def chain_for(module: nn.Module, x: Tensor, backend: str, closed_form: bool = Fa
                 raise NotPlain("the critic is not piecewise linear")
         except NotPlain as reason:
             found, obstacle = None, str(reason)
-    if found and backend == "auto" and found.favours_pytorch(len(x)):
-        name = backends.choose("reference", x)
-        return Chain(found, name) if closed_form else None  # the closed form still saves a sixth of the work
-    name = backends.choose(backend, x, obstacle=obstacle)
-    return None if found is None or name == "reference" else Chain(found, name)
+    mixed = found is not None and backend == "auto" and found.favours_pytorch(len(x))
+    name = backends.choose("reference" if mixed and not closed_form else backend, x, obstacle=obstacle)
+    return None if found is None or name == "reference" else Chain(found, name, mixed)
 
 
 def forward(module: nn.Module, x: Tensor, backend: str = "auto") -> Tensor:

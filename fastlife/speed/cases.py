@@ -144,6 +144,15 @@ def moments(rows: int, columns: int, device: torch.device = CPU) -> Case:
     return Case(f"moments, {rows} x {columns}", device, lambda: ops.Moments.of(x), others, 2.0 * rows * columns**2)
 
 
+def add_expert(learner: Learner, images: Images) -> None:
+    """A one-step task, without fitting the other experts' priors again, which no timed work reads."""
+    session = Session()
+    with learner.undoing():
+        record, domain = learner.admit(images, session)
+        learner.tasks.append(record)
+        learner.teach(learner.lesson(images, domain, session), 1, "decay", record, session)
+
+
 def _taught(
     experts: int, images: int, device: torch.device, method: str = "dts", **settings: Any
 ) -> tuple[Learner, Images]:
@@ -153,7 +162,7 @@ def _taught(
     pixels = (np.random.default_rng(i).integers(0, 8, shape, np.uint8) + 248 * i // experts for i in range(experts + 1))
     *earlier, new = (Images(x, [i] * len(x) if method == "cycle-cvae" else None) for i, x in enumerate(pixels))
     for task in earlier:
-        learner.learn(task, task.labels, steps=1)
+        add_expert(learner, task)
     return learner, new
 
 
