@@ -32,8 +32,9 @@ class Trace(TorchDispatchMode):
 @pytest.mark.parametrize("method", [*METHODS, "reservoir"])
 @pytest.mark.parametrize("preset", ["default", "paper"])
 def test_steps_are_static_and_never_wait(method, preset):
+    """On the kernels, as on a GPU: on the CPU, auto may hand replay to a loop that asks for its groups."""
     paper = {"preset": preset, "features": "pixels", "check_images": 16} if method != "reservoir" else {}
-    learner, session, images = taught(method, count=1, steps=1, **paper), Session(), tasks()[1]
+    learner, session, images = taught(method, count=1, steps=1, backend="cpp", **paper), Session(), tasks()[1]
     for _, job in learner.jobs(learner.lesson(images, learner.admit(images, session)[1], session)):
         stepper, traces, addresses = Stepper(job, 9, "decay", "key", True), [], []
         stepper(0)  # the warm-up, which lays out the experts' weights
