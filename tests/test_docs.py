@@ -21,7 +21,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")
-    for link in re.findall(r"\]\((?!https:)([^)#]+)", text):
+    for link in re.findall(r"\]\((?!https:)([^)#]+)", re.sub(r"(?s)```.*?```", "", text)):
         assert (page.parent / link).exists(), link
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(rules, "RULES", dict(rules.RULES))
