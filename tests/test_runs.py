@@ -20,7 +20,7 @@ from fastlife.data.images import join
 from fastlife.methods.learner import Session
 from fastlife.methods.resumable import learn_into
 from fastlife.runs import RunFolder
-from helpers import METHODS, TINY, python, same_weights, tasks, taught, tiny
+from helpers import METHODS, TINY, error, python, same_weights, tasks, taught, tiny
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -193,9 +193,8 @@ def test_format_1_opens_whole_and_goes_on(tmp_path, method):
     learner.save(tmp_path / "run")
 
 
-@pytest.mark.parametrize("method", ["dts", "cgkd", "lgaa"])
-def test_two_processes_match_one(tmp_path, sources, method):
-    options = ["--method", method, "--steps", 6, "--set", "batch=32", "--set", "student_batch=32", "--json"]
+def on_one_and_two_processes(tmp_path, sources, *options):
+    options = [*options, "--steps", 6, "--set", "batch=32", "--set", "student_batch=32", "--json"]
     launcher = [
         "-m",
         "torch.distributed.run",
@@ -216,7 +215,23 @@ def test_two_processes_match_one(tmp_path, sources, method):
     first, second = (json.loads(result.stdout)["tasks"] for result in (one, two))
     assert [task["decision"] for task in second] == ["expand", "expand"]
     assert second[1]["scores"] == pytest.approx(first[1]["scores"], rel=1e-6)
-    a, b = (
-        torch.cat([p.flatten() for p in fastlife.load(tmp_path / name).modules.parameters()]) for name in ("one", "two")
-    )
-    assert (a - b).norm() < 1e-3 * a.norm()
+    return [fastlife.load(tmp_path / name) for name in ("one", "two")]
+
+
+@pytest.mark.parametrize("method", ["dts", "cgkd"])
+def test_two_processes_match_one(tmp_path, sources, method):
+    learners = on_one_and_two_processes(tmp_path, sources, "--method", method)
+    assert error(*(torch.cat([p.flatten() for p in learner.modules.parameters()]) for learner in learners)) < 1e-3
+
+
+def test_two_processes_give_lgaa_the_gradients_of_one(tmp_path, sources):
+    """Some of its critic's gradients cancel to rounding noise, which Adam turns into whole steps. So the weights
+    are held still, and each optimiser's moments are compared."""
+    rates = [word for name in ("", "expert_", "critic_") for word in ("--set", f"{name}learning_rate=1e-8")]
+    one, two = (run.optimiser_states for run in on_one_and_two_processes(tmp_path, sources, "--method", "lgaa", *rates))
+    assert len(one) == 5
+    for name, state in one.items():
+        assert (
+            error(*(torch.cat([s[key][0].flatten() for key in state if key != "count"]) for s in (state, two[name])))
+            < 1e-4
+        )
