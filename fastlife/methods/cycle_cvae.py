@@ -10,12 +10,14 @@ from fastlife.errors import InputError
 from fastlife.methods.learner import PRIOR_IMAGES
 from fastlife.methods.lesson import Lesson
 from fastlife.methods.snapshot import SelfReplaying
-from fastlife.parts.batches import Batch
+from fastlife.parts.batches import Batch, joined
 from fastlife.parts.experts import BETAS
 from fastlife.parts.student import Fit
 from fastlife.parts.vae import reconstruction_error
 from fastlife.training.graphs import Losses
 from fastlife.training.loop import Job
+
+HOLD = 16  # the weight that makes a latent keep its picture, so that memories do not blur from task to task
 
 
 class CycleCvae(SelfReplaying):
@@ -41,22 +43,17 @@ class CycleCvae(SelfReplaying):
         def step() -> Losses:
             assert real is not None
             batch = real(c.batch)
-            new = elbo(batch)  # eq. 8
-            loss = (
-                new.loss.mean() + c.cycle_weight * elbo(Batch(new.output.detach(), batch.modes)).loss.mean()
-            )  # eq. 10
-            if memory:
-                latent, recalled = memory.recall(c.student_batch)
-                loss = loss + c.memory_weight * elbo(recalled).loss.mean()  # eq. 9
-                if c.distil:  # the same latent keeps its picture, so memories do not blur from task to task
-                    loss = (
-                        loss
-                        + 16
-                        * c.distil
-                        * reconstruction_error(student.decode(latent, self.backend), recalled.images).mean()
-                    )
+            latent, recalled = memory.recall(c.student_batch) if memory else (None, None)
+            fit, new = elbo(joined([batch, recalled] if recalled else [batch])), len(batch.images)
+            loss = fit.loss[:new].mean()  # eq. 8
+            loss = loss + c.cycle_weight * elbo(Batch(fit.output.detach()[:new], batch.modes)).loss.mean()  # eq. 10
+            if recalled:
+                loss = loss + c.memory_weight * fit.loss[new:].mean()  # eq. 9
+            if recalled and latent is not None and c.distil:
+                drift = reconstruction_error(student.decode(latent, self.backend), recalled.images)
+                loss = loss + HOLD * c.distil * drift.mean()
             adam.minimise(loss)  # eq. 11
-            return {"student": loss, "mse": new.error.mean()}
+            return {"student": loss, "mse": fit.error[:new].mean()}
 
         yield "student", lesson.job(step)
         self.remember(lesson, *self.posterior_sample(lesson) if c.kl_weight < 1 else ())

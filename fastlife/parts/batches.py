@@ -89,9 +89,9 @@ def split(count: int, new_share: float) -> tuple[int, int]:
     return new, count - new
 
 
-def mixture(parts: Sequence[tuple[Draw | None, int]]) -> Callable[[], Batch]:
-    def draw() -> Batch:
-        batches = [source(count) for source, count in parts if source and count]
-        return batches[0] if len(batches) == 1 else Batch(*map(torch.cat, zip(*batches, strict=True)))
+def joined(batches: Sequence[Batch]) -> Batch:
+    return batches[0] if len(batches) == 1 else Batch(*map(torch.cat, zip(*batches, strict=True)))
 
-    return draw
+
+def mixture(parts: Sequence[tuple[Draw | None, int]]) -> Callable[[], Batch]:
+    return lambda: joined([source(count) for source, count in parts if source and count])
