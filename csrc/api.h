@@ -16,6 +16,11 @@ struct Conv {
   const Int* order;   // [n] the samples, sorted by expert
   const Int* starts;  // [experts + 1] where each expert's samples begin in `order`
   int threads;
+
+  // Whether it has 4x4 kernels of stride 2 and padding 1, on an image of even sides.
+  __attribute__((always_inline)) bool halves() const {
+    return kh == 4 && kw == 4 && stride == 2 && pad == 1 && H == 2 * h && W == 2 * w;
+  }
 };
 
 enum class Activation { leaky, sigmoid, tanh };

@@ -19,11 +19,22 @@ struct Product {
   bool add;
 };
 
+// sum += a[Rows, k] b[k, Vectors whole vectors]
+template <int Rows, int Vectors, class T>
+FL_INLINE void accumulate(Vector<T> (&sum)[Rows][Vectors], const T* a, Int a_row, Int a_column, const T* b, Int b_row,
+                          Int k) {
+  _Pragma("GCC unroll 1") for (; k > 0; --k, a += a_column, b += b_row) {
+    Vector<T> right[Vectors];
+    FL_UNROLL for (int j = 0; j < Vectors; ++j) right[j] = load(b + j * kVectorBytes / sizeof(T));
+    FL_UNROLL for (int i = 0; i < Rows; ++i)
+      FL_UNROLL for (int j = 0; j < Vectors; ++j) sum[i][j] += a[i * a_row] * right[j];
+  }
+}
+
 template <int Rows, int Vectors, class T>
 FL_INLINE void register_tile(const Product<T>& p, Int row, Int column) {
   constexpr Int lanes = kVectorBytes / sizeof(T);
-  const Int a_row = p.a_row, a_column = p.a_column, b_row = p.b_row, c_row = p.c_row;
-  const T *a = p.a + row * a_row, *b = p.b + column;
+  const Int c_row = p.c_row;
   T* c = p.c + row * c_row + column;
   Vector<T> sum[Rows][Vectors];
   FL_UNROLL for (int i = 0; i < Rows; ++i)
@@ -31,12 +42,7 @@ FL_INLINE void register_tile(const Product<T>& p, Int row, Int column) {
       sum[i][j] = Vector<T>{};
       __builtin_prefetch(c + i * c_row + j * lanes, 1);
     }
-  for (Int k = p.k; k > 0; --k, a += a_column, b += b_row) {
-    Vector<T> right[Vectors];
-    FL_UNROLL for (int j = 0; j < Vectors; ++j) right[j] = load(b + j * lanes);
-    FL_UNROLL for (int i = 0; i < Rows; ++i)
-      FL_UNROLL for (int j = 0; j < Vectors; ++j) sum[i][j] += a[i * a_row] * right[j];
-  }
+  accumulate(sum, p.a + row * p.a_row, p.a_row, p.a_column, p.b + column, p.b_row, p.k);
   if (p.add)
     FL_UNROLL for (int i = 0; i < Rows; ++i)
       FL_UNROLL for (int j = 0; j < Vectors; ++j) sum[i][j] += load(c + i * c_row + j * lanes);

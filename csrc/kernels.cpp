@@ -1,6 +1,7 @@
 // One build of the kernels. CMake compiles this file once an instruction set, named by FASTLIFE_ISA.
 #include "direct.h"
 #include "gram.h"
+#include "thin.h"
 #include "winograd.h"
 
 #define FL_QUOTE(name) #name
@@ -10,14 +11,17 @@ namespace fastlife {
 namespace {
 
 void down(const Conv& s, const float* big, const float* weight, const Epilogue& e, float* small) {
+  if (thin::pays(s)) return (s.C == 1 ? thin::down<1> : thin::down<3>)(s, big, weight, e, small);
   (winograd::pays(s) ? winograd::down : direct::down<>)(s, big, weight, e, small);
 }
 
 void up(const Conv& s, const float* small, const float* weight, const Epilogue& e, float* big) {
+  if (thin::pays(s)) return (s.C == 1 ? thin::up<1> : thin::up<3>)(s, small, weight, e, big);
   (winograd::pays(s) ? winograd::up : direct::up)(s, small, weight, e, big);
 }
 
 void weight_gradient(const Conv& s, const float* big, const float* small, float* weight) {
+  if (thin::pays(s)) return (s.C == 1 ? thin::weight_gradient<1> : thin::weight_gradient<3>)(s, big, small, weight);
   (winograd::pays(s) ? winograd::weight_gradient : direct::weight_gradient)(s, big, small, weight);
 }
 

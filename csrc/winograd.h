@@ -24,8 +24,7 @@ inline bool pays(const Conv& s) {
   Int used = 0;
   for (Int e = 0; e < s.experts; ++e) used += s.starts[e + 1] > s.starts[e];
   const Int tiles = tiles_per_sample(s);
-  return s.kh == 4 && s.kw == 4 && s.stride == 2 && s.pad == 1 && s.H == 2 * s.h && s.W == 2 * s.w &&
-         s.C >= 8 && s.K >= 8 && 2 * s.h * s.w > 16 * tiles && tiles <= 1024 && s.n * tiles >= 3 * used;
+  return s.halves() && s.C >= 8 && s.K >= 8 && 2 * s.h * s.w > 16 * tiles && tiles <= 1024 && s.n * tiles >= 3 * used;
 }
 
 // The 25 matrices [rows, pitch] of one transformed operand. The odd plane avoids cache conflicts.

@@ -89,6 +89,15 @@ def test_cpp_on_winograd_shapes(instruction_set, data):
     check_convolutions(cpp, "cpu", n, 2 * h, 2 * w, c, k, (4, 4), 2, 1, *map(data.draw, EPILOGUES))
 
 
+@settings(max_examples=40)
+@given(st.data())
+def test_cpp_on_the_layer_next_to_the_image(instruction_set, data):
+    n, h, eights, sixteens = (data.draw(st.integers(1, most)) for most in (11, 17, 3, 5))
+    c = data.draw(st.sampled_from([1, 3]))
+    torch.set_num_threads(data.draw(st.integers(1, 3)))
+    check_convolutions(cpp, "cpu", n, 2 * h, 16 * eights, c, 16 * sixteens, (4, 4), 2, 1, *map(data.draw, EPILOGUES))
+
+
 def test_reference_is_a_convolution_and_its_two_gradients():
     big, weight = torch.randn(2, 7, 6, 3, requires_grad=True), torch.randn(1, 5, 3, 3, 3, requires_grad=True)
     small = F.conv2d(big.permute(0, 3, 1, 2), weight[0].permute(0, 3, 1, 2), None, 2, 1).permute(0, 2, 3, 1)
