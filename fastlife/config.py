@@ -32,6 +32,7 @@ class Config:
     epochs: float = _number(10.0, 0.001, 10_000)
     min_steps: int = _number(1000, 1, 10**7)
     max_steps: int = _number(2500, 1, 10**7)
+    classifier_effort: float = _number(1.0, 0.001, 1000)
     batch: int = _number(64, 2, 4096)
     student_batch: int = _number(128, 2, 4096)
     learning_rate: float = _number(2e-3, 1e-8, 1e6)
@@ -44,6 +45,7 @@ class Config:
     network: str = "conv"
     width: int = _number(32, 2, 512)
     student_width: int = _number(32, 2, 512)
+    classifier: str = _choice("own", "reader")
     classifier_width: int = _number(32, 2, 512)
     latent: int = _number(64, 1, 1024)
     expert_latent: int = _number(64, 1, 1024)
@@ -74,8 +76,9 @@ class Config:
     gumbel: bool = False
     disentangle: bool = False
     augment: float = _number(1.0, 0, 4)
+    smoothing: float = _number(0.1, 0, 0.9)
     echo: float = _number(0.75, 0, 1)
-    distil: float = _number(0.5, 0, 1)
+    distil: float = _number(0.75, 0, 1)
     min_new_share: float = _number(0.5, 0, 1)
 
     # One method each
@@ -118,6 +121,7 @@ _THESIS = {
     "learning_rate": 2e-4, "expert_learning_rate": 2e-4, "critic_learning_rate": 2e-4,
     "network": "thesis", "latent": 100, "expert_latent": 100, "kl_weight": 1.0, "expert_kl_weight": 1.0,
     "prior": "zero", "augment": 0.0, "distil": 0.0, "echo": 0.0, "min_new_share": 0.0, "max_experts": 4096,
+    "classifier": "reader", "smoothing": 0.0,
 }  # fmt: skip
 _INCEPTION = {"features": "inception_v3.tv_in1k", "conditional": False, "solvers": True}
 _SEES_BOTH = {"decoder_sees_expert": True, "decoder_sees_label": True}
@@ -150,6 +154,7 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
     "cycle-cvae": (
         _NO_TEACHER | {
             "decoder_sees_label": True, "prior": "zero", "latent": 32, "cycle_weight": 0.1, "student_batch": 64,
+            "distil": 0.5,
         },
         _THESIS | {
             "network": "mlp", "student_width": 32, "latent": 2, "likelihood": "bernoulli", "learning_rate": 1e-3,

@@ -19,7 +19,7 @@ from fastlife import InputError
 from fastlife.data.images import join
 from fastlife.methods.learner import Session
 from fastlife.methods.resumable import learn_into
-from fastlife.runs import RunFolder
+from fastlife.runs import FORMAT, RunFolder
 from helpers import METHODS, TINY, error, python, same_weights, tasks, taught, tiny
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -114,7 +114,7 @@ def test_damage_and_newer_formats_are_named(tmp_path):
     for changed, message in (
         (text.replace("Trouser", "Trousex"), "run.json is damaged"),
         (text[:99], "damaged"),
-        (text.replace('"format": 1', '"format": 7'), "format 7"),
+        (text.replace(f'"format": {FORMAT}', '"format": 7'), "format 7"),
     ):
         manifest.write_text(changed)
         with pytest.raises(InputError, match=message):
@@ -177,11 +177,12 @@ def test_a_run_holds_no_image_and_does_not_grow_with_the_data(tmp_path, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_format_1_opens_whole_and_goes_on(tmp_path, method):
-    shutil.copytree(FIXTURES / "format-1" / method, tmp_path / "run")
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_every_format_opens_whole_and_goes_on(tmp_path, version, method):
+    shutil.copytree(FIXTURES / f"format-{version}" / method, tmp_path / "run")
     learner, expected = (
         fastlife.load(tmp_path / "run", device="cpu"),
-        json.loads((FIXTURES / "format-1" / "expected.json").read_text())[method],
+        json.loads((FIXTURES / f"format-{version}" / "expected.json").read_text())[method],
     )
     images = tasks("test")[0][:2]
     assert [task["decision"] for task in learner.tasks] == ["expand", "expand"]
@@ -191,6 +192,22 @@ def test_format_1_opens_whole_and_goes_on(tmp_path, method):
     np.testing.assert_allclose(learner.score(images), expected["score"], rtol=1e-3)
     assert learner.learn(tasks("test")[1], True, 2)["expert"] == 1
     learner.save(tmp_path / "run")
+    assert same_weights(learner, fastlife.load(tmp_path / "run"))
+    with RunFolder(tmp_path / "run").locked() as folder:
+        folder.undo()
+    np.testing.assert_allclose(fastlife.load(folder.path, device="cpu").encode(images), expected["latent"], atol=1e-4)
+
+
+def test_a_first_task_left_unfinished_in_format_1_resumes(tmp_path):
+    run = shutil.copytree(FIXTURES / "format-1" / "unfinished", tmp_path / "run")
+    np.savez(tmp_path / "0.npz", x=np.arange(8 * 32 * 32).astype(np.uint8).reshape(8, 32, 32), y=[0, 1] * 4)
+    settings = ["width=2", "student_width=2", "classifier_width=2", "latent=2", "expert_latent=2", "clusters=2"]
+    options = [word for setting in settings for word in ("--set", setting)]
+    result = python(*command(run, [tmp_path / "0.npz"], "--steps", 30, *options))
+    assert (result.returncode, "resuming" in result.stderr) == (0, True)
+    events = [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
+    assert {event["job"] for event in events if event["event"] == "step"} == {"classifier"}
+    assert fastlife.load(run).config.classifier == "reader"
 
 
 def on_one_and_two_processes(tmp_path, sources, *options):

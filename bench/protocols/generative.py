@@ -147,15 +147,13 @@ def novelty(trial: Trial) -> dict:
 
 
 def translation(trial: Trial) -> dict:
-    """Facade label maps to photos, then MNIST to its negative, at 64 pixels."""
-    reader, learner = Reader(64, 3), trial.learner("gmm", size=64)
+    """Facade label maps to photos, MNIST to its negative, then photos to label maps, at 64 pixels."""
+    reader, learner = Reader(64, 3), trial.learner("gmm", size=64, augment=2.0, min_steps=2000)
     digits = reader.read(read("mnist", "train")[:2000])
-    tasks = [
-        (read("facades-label", "train", 64), read("facades-photo", "train", 64)),
-        (digits, scenarios.inverted(digits)),
-    ]
+    facades = read("facades-label", "train", 64), read("facades-photo", "train", 64)
+    tasks = {"facades": facades, "digits": (digits, scenarios.inverted(digits)), "label_maps": facades[::-1]}
     result, first = {}, None
-    for name, (source, target) in zip(("facades", "digits"), tasks, strict=True):
+    for name, (source, target) in tasks.items():
         order = np.random.default_rng(0).permutation(len(source))
         fifth = len(order) // 5
         test, train = (
@@ -169,4 +167,6 @@ def translation(trial: Trial) -> dict:
             f"{name}_mse": _mse(learner, target[test], output),
             f"{name}_mean_image_mse": _mse(learner, target[test], average),
         }
+        colours = (learner.preprocess(target[test]) - average).mean((2, 3), keepdim=True)
+        result[f"{name}_known_colour_mse"] = _mse(learner, target[test], average + colours)
     return result | {"first_task_change": float((learner.translate(first[0]) - first[1]).abs().max())}

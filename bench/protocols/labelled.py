@@ -10,7 +10,7 @@ from bench.protocols.common import Trial, accuracy, generated
 from fastlife.data import scenarios
 from fastlife.evaluation import summarise
 
-CLASSIFIER = {"classifier_width": 64, "augment": 0.5, "distil": 0.9}  # for Fashion; chosen on the validation split
+
 
 
 def _sequence(trial: Trial, learner, pairs: list, task_known: bool = False) -> dict:
@@ -43,12 +43,13 @@ def permuted_mnist(trial: Trial) -> dict:
 
 def labelled_domains(trial: Trial) -> dict:
     """MNIST, Fashion, IFashion and RMNIST with the labels 0 to 9 shared, as in the thesis."""
-    return _sequence(trial, trial.learner("dts", **CLASSIFIER, max_steps=4000), trial.four())
+    return _sequence(trial, trial.learner("dts"), trial.four())
 
 
 def lgaa(trial: Trial) -> dict:
-    """MNIST, then Fashion."""
-    return _sequence(trial, trial.learner("lgaa", **CLASSIFIER, min_steps=8000), trial.four()[:2])
+    """MNIST, then Fashion. The classifier's settings were chosen on the validation split."""
+    learner = trial.learner("lgaa", classifier_width=64, classifier_effort=4.0, augment=0.5, distil=0.9)
+    return _sequence(trial, learner, trial.four()[:2])
 
 
 def lgaa_semi(trial: Trial) -> dict:

@@ -15,14 +15,18 @@ from fastlife.cli.output import answer, printable, progress, table
 from fastlife.errors import InputError
 from fastlife.runs import RunFolder
 from fastlife.runs.folder import LOG
+from fastlife.runs.migrations import ADDED
 from fastlife.runs.summary import explain, summary
 
 
 def _config(folder: RunFolder, given: dict[str, Any]) -> settings.Config:
     """A run that has learnt nothing yet takes any settings."""
+    saved = folder.manifest()["current"]["learner"]["config"] if folder.exists() else {}
     if folder.origin() is None:
-        return settings.configure(**given)
-    return settings.continued(folder.manifest()["current"]["learner"]["config"], given, folder.path)
+        wanted = settings.configure(**given)
+        if saved != dataclasses.asdict(wanted) | {name: ADDED[name] for name in ADDED.keys() - given.keys()}:
+            return wanted  # otherwise this is the command that left a first task unfinished in format 1
+    return settings.continued(saved, given, folder.path)
 
 
 def learn(

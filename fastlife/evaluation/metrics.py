@@ -50,8 +50,10 @@ def evaluate(
     moments: dict[str, Moments] = {}
     with model.using():
         for batch in model.reader.batches(source, labels if model.labels else None, "test", optional=True):
+            outputs = []
             for x in features.tensors(batch.pixels, model.device, 2**18):
                 y = reconstruct(x)
+                outputs += [y.cpu()] if function else []
                 error = reconstruction_error(y, x)
                 sums += torch.stack([error, psnr(error, x[0].numel()), ssim(x, y)]).sum(1).cpu()
             count += len(batch)
@@ -59,7 +61,7 @@ def evaluate(
                 drawn = model.sample(len(batch), expert, teacher=teacher, seed=count)
                 for key, images in (
                     ("real", batch.pixels),
-                    ("reconstructions", model.reconstruct(batch, teacher, expert)),
+                    ("reconstructions", torch.cat(outputs)),
                     ("samples", drawn),
                 ):
                     pixels = images.permute(0, 2, 3, 1).numpy() if isinstance(images, Tensor) else images

@@ -3,45 +3,31 @@
 import dataclasses
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from fastlife.data.images import Images, Label
+from fastlife.data.images import Images
 from fastlife.data.sources import Source, is_stream
 from fastlife.methods.dts import Dts
 from fastlife.methods.learner import Record, Session
 from fastlife.parts import features, rules
 from fastlife.parts.memory import WINDOW, Chunk, Memory
-from fastlife.training.loop import Callback
 
 LONG_RUN, BURST = 1024, 10.0  # images; the most that the threshold is raised for fewer
 
 
 class Cgkd(Dts):
-    def learn(
-        self,
-        images: Source,
-        labels: Any = None,
-        steps: int | None = None,
-        *,
-        targets: Source = None,
-        name: str | None = None,
-        withhold: Sequence[Label] = (),
-        callbacks: Iterable[Callback] = (),
-    ) -> Record:
+    def take(self, source: Source, labels: Any, targets: Source, name: str | None, session: Session) -> Record:
         """Continues the stream. An iterable is read as it is learnt, in constant memory, and may be endless.
 
-        `steps` are spread over the images; for an iterable, they are the updates for each half of the memory.
+        The steps are spread over the images; for an iterable, they are the updates for each half of the memory.
         If learning fails or is interrupted, the chunks that were finished are kept.
         """
-        if not is_stream(images) or targets is not None:
-            return super().learn(
-                images, labels, steps, targets=targets, name=name, withhold=withhold, callbacks=callbacks
-            )
-        session = Session(steps, withhold, list(callbacks))
-        return self.stream(self.reader.batches(images, labels), name or "stream", None, session)
+        if not is_stream(source) or targets is not None:
+            return super().take(source, labels, targets, name, session)
+        return self.stream(self.reader.batches(source, labels), name or "stream", None, session)
 
     def decide(self, images: Images, check: rules.Check) -> tuple[rules.Decision, int | None]:
         """Real streams come in runs, such as one writer's digits. A short run has to differ more to get an expert."""

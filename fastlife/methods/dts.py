@@ -18,12 +18,18 @@ from fastlife.training.loop import Job
 
 class Dts(Learner):
     def jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
+        yield from self.expert_jobs("teacher and student", lesson)
+        yield from self.classifier_jobs(lesson)
+
+    def expert_jobs(self, name: str, lesson: Lesson) -> Iterator[tuple[str, Job]]:
+        """The expert with its solver and, unless there are no real images, the student."""
         own = lesson.table.expert.cpu() == lesson.expert
         draw, _ = lesson.mixture(self.config.batch, own)  # a reused expert replays itself
-        parts = [*self.expert_steps(lesson, draw), self.student_step(lesson), *self.solver_steps(lesson, own)]
-        yield "teacher and student", lesson.job(lambda: in_parallel(self.device, *parts))
+        parts = list(self.expert_steps(lesson, draw))
+        parts += [self.student_step(lesson)] if lesson.real else []
+        parts += self.solver_steps(lesson, own)
+        yield name, lesson.job(lambda: in_parallel(self.device, *parts))
         self.settle(lesson, draw)
-        yield from self.classifier_jobs(lesson)
 
     def expert_steps(self, lesson: Lesson, draw: Callable[[], Batch]) -> Iterator[Step]:
         """Eqs. 5.8 and 5.9, or the VAE loss, as the kind of expert has it."""
@@ -51,8 +57,8 @@ class Dts(Learner):
 
     def solver_steps(self, lesson: Lesson, own: torch.Tensor) -> Iterator[Step]:
         """Eq. 5.14."""
-        solver = self.teacher[lesson.expert].solver
-        if solver is not None and (lesson.new * lesson.labelled).any():
+        solver, taught = self.teacher[lesson.expert].solver, lesson.new if lesson.real else lesson.old
+        if solver is not None and (taught * lesson.labelled).any():
             yield self.classifier_step(lesson, f"solver@{lesson.expert}", solver, own & lesson.labelled)
 
     def student_step(self, lesson: Lesson) -> Step:
@@ -83,7 +89,8 @@ class Dts(Learner):
         """Eq. 5.16, once the expert can generate the new classes."""
         network = self.student.classifier
         if network is not None and (lesson.new * lesson.labelled).any() and not self.joint_classifier(lesson):
-            yield "classifier", lesson.job(self.classifier_step(lesson, "classifier", network, lesson.labelled))
+            step = self.classifier_step(lesson, "classifier", network, lesson.labelled)
+            yield "classifier", lesson.job(step, self.config.classifier_effort)
 
     def classifier_step(self, lesson: Lesson, name: str, network: torch.nn.Module, wanted: torch.Tensor) -> Step:
         c, label = self.config, lesson.table.label
@@ -114,9 +121,5 @@ class Dts(Learner):
         )
         self.teacher.remove(leaving, heir)
         lesson = Lesson(self, heir, None, torch.empty(0, dtype=torch.int64), 0 * weights, weights, lambda _: replay)
-        draw, _ = lesson.mixture(self.config.batch)
-        parts = list(self.expert_steps(lesson, draw))
-        if (solver := self.teacher[heir].solver) is not None and (weights * lesson.labelled).any():
-            parts.append(self.classifier_step(lesson, f"solver@{heir}", solver, lesson.labelled))
-        self.train("merge", lesson.job(lambda: in_parallel(self.device, *parts)), steps, "decay", record, session)
-        self.settle(lesson, draw)
+        for name, job in self.expert_jobs("merge", lesson):
+            self.train(name, job, steps, "decay", record, session)

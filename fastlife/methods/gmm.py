@@ -38,7 +38,7 @@ class Gmm(Dts):
             return
         translator = self.teacher[lesson.expert].translator = Translator(self.config).to(self.device)
         targets = Real(lesson.images.targets, lesson.modes, self.device)
-        adam = lesson.optimise(f"translator@{lesson.expert}", [translator], self.config.expert_learning_rate / 2, BETAS)
+        adam = lesson.optimise(f"translator@{lesson.expert}", [translator], self.config.expert_learning_rate, BETAS)
         count = max(8, self.config.batch // 4)
 
         def step() -> Losses:

@@ -1,6 +1,7 @@
 """Learning a task: decide, grow, run the method's jobs, and record. A method supplies `jobs` and `replay`."""
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -76,8 +77,10 @@ class Learner(Model):
         `labels` is one class an image, or True for the source's own. `targets` are the paired images of a
         translation. The labels in `withhold` are not replayed. Each callback gets every event as a dict.
         """
-        session = Session(steps, withhold, list(callbacks))
-        return self.run(self.reader.read(images, labels, targets=targets, name=name), session)
+        return self.take(images, labels, targets, name, Session(steps, withhold, list(callbacks)))
+
+    def take(self, source: Source, labels: Any, targets: Source, name: str | None, session: Session) -> Record:
+        return self.run(self.reader.read(source, labels, targets=targets, name=name), session)
 
     def export(self, out: str | os.PathLike[str], int8: bool = False) -> dict[str, Any]:
         """Writes the student's ONNX files into the folder `out`, and returns what it measured."""
@@ -169,7 +172,7 @@ class Learner(Model):
 
     def train(self, name: str, job: Job, steps: int, schedule: str, record: Record, session: Session) -> None:
         start, c = time.perf_counter(), self.config
-        key = (c.seed, self.lessons, name)
+        key, steps = (c.seed, self.lessons, name), math.ceil(steps * job.effort)
         stepper = Stepper(job, steps, schedule if c.schedule else "constant", key, c.bfloat16)
         for step, losses in train(stepper, session.journal, session.report_every):
             session.emit("step", name=record["name"], job=name, step=step, steps=steps, losses=losses)

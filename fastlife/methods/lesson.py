@@ -76,8 +76,8 @@ class Lesson:
         adam.restore(self.state.optimiser_states.get(name, {}))
         return adam
 
-    def job(self, step: Step) -> Job:
+    def job(self, step: Step, effort: float = 1.0) -> Job:
         """Of the optimisers made since the last job."""
         optimisers, self.optimisers = self.optimisers, {}
         on_kernels = self.state.backend != "reference"  # the reference's replay asks the host for its groups
-        return Job(step, optimisers, self.progress, on_kernels and (self.real is None or self.real.on_device))
+        return Job(step, optimisers, self.progress, on_kernels and (self.real is None or self.real.on_device), effort)

@@ -16,6 +16,7 @@ from torch import Tensor
 from fastlife.data.images import Images
 from fastlife.methods.learner import Learner, Record, Session
 from fastlife.runs import RunFolder
+from fastlife.runs.migrations import spelt
 from fastlife.training import distributed
 from fastlife.training.loop import Job, Journal
 
@@ -79,7 +80,8 @@ def learn_into(
     folder: RunFolder, learner: Learner, tasks: Sequence[Images], session: Session, interval: float = CHECKPOINT_SECONDS
 ) -> list[Record]:
     """The first rank holds the folder's lock. Returns the records that this added."""
-    asked = repr([[images.fingerprint() for images in tasks], session.steps, list(session.withhold), learner.config])
+    data, settings = [images.fingerprint() for images in tasks], spelt(dataclasses.asdict(learner.config))
+    asked = f"[{data}, {session.steps}, {list(session.withhold)}, {settings}]"
     fresh: dict[str, Any] = {
         "command": hashlib.sha256(asked.encode()).hexdigest(),
         "task": 0,

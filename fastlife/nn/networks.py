@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from fastlife.config import unknown
+from fastlife.config import Config, unknown
 from fastlife.ops.plain import PixelFlatten, PixelUnflatten
 
 Builder = Callable[[int, int, int, int], nn.Sequential]  # size, channels, width, vector length
@@ -18,6 +18,7 @@ class Family(NamedTuple):
 
     reader: Builder  # images -> vectors
     writer: Builder  # vectors -> images in [0, 1]
+    classifier: Builder | None = None  # images -> logits, where the reader is not the best at that
 
 
 def _ready(*layers: nn.Module) -> nn.Sequential:
@@ -39,6 +40,16 @@ def conv_writer(size: int, channels: int, width: int, inputs: int) -> nn.Sequent
     pairs = itertools.pairwise([*reversed(_widths(size, width)), channels])
     layers = [layer for a, b in pairs for layer in (nn.LeakyReLU(0.2), nn.ConvTranspose2d(a, b, 4, 2, 1))]
     return _ready(nn.Linear(inputs, 64 * width), PixelUnflatten(4 * width, 4), *layers, nn.Sigmoid())
+
+
+def conv_classifier(size: int, channels: int, width: int, outputs: int) -> nn.Sequential:
+    """It stops at 8x8 and goes on densely, which keeps the fine detail that tells near classes apart."""
+    pairs = itertools.pairwise([channels, *_widths(size, width)[:-1]])
+    layers = [layer for a, b in pairs for layer in (nn.Conv2d(a, b, 4, 2, 1), nn.LeakyReLU(0.02))]
+    hidden = nn.Sequential(*layers, PixelFlatten(), nn.Linear(128 * width, 4 * width), nn.LeakyReLU(0.02))
+    for parameter in hidden.parameters():
+        (nn.init.kaiming_normal_ if parameter.ndim > 1 else nn.init.zeros_)(parameter)
+    return _ready(*hidden, nn.Linear(4 * width, outputs))
 
 
 def thesis_reader(size: int, channels: int, width: int, outputs: int) -> nn.Sequential:
@@ -68,7 +79,7 @@ def mlp_writer(size: int, channels: int, width: int, inputs: int) -> nn.Sequenti
 
 
 NETWORKS = {
-    "conv": Family(conv_reader, conv_writer),
+    "conv": Family(conv_reader, conv_writer, conv_classifier),
     "thesis": Family(thesis_reader, thesis_writer),
     "mlp": Family(mlp_reader, mlp_writer),
 }
@@ -78,3 +89,9 @@ def family(name: str) -> Family:
     if name not in NETWORKS:
         raise unknown("network", name, NETWORKS)
     return NETWORKS[name]
+
+
+def classifier_for(config: Config, labels: int) -> nn.Sequential:
+    found = family(config.network)
+    build = found.classifier if config.classifier == "own" and found.classifier else found.reader
+    return build(config.size, config.channels, config.classifier_width, labels)

@@ -11,6 +11,8 @@ from fastlife import ops
 from fastlife.config import Config
 from fastlife.training import draws
 
+SHARPER = 1.6  # smoothed targets make a network unsure, so its logits are this much larger than those that they train
+
 
 def one_hot(label: Tensor, count: Any) -> Tensor:
     """A row of zeros for an unlabelled image."""
@@ -41,11 +43,13 @@ class ClassifierLoss:
 
     def __call__(self, images: Tensor, label: Tensor, replayed: int = 0) -> Tensor:
         """The last `replayed` rows are replayed ones."""
-        images = jitter(images, self.config.augment)
-        logits = ops.forward(self.network, images, self.backend)
+        c, images = self.config, jitter(images, self.config.augment)
+        scale = 1 / SHARPER if c.smoothing else 1
+        logits = scale * ops.forward(self.network, images, self.backend)
         target = one_hot(label, logits.shape[1])
+        target = target.lerp(target.mean(1, keepdim=True), c.smoothing)  # an unlabelled row stays zero
         if self.before is not None and self.known is not None and replayed:
             with torch.no_grad():
-                earlier = ops.forward(self.before, images[-replayed:], self.backend)
-                target[-replayed:].lerp_(earlier.masked_fill(~self.known, -1e4).softmax(1), self.config.distil)
+                earlier = scale * ops.forward(self.before, images[-replayed:], self.backend)
+                target[-replayed:].lerp_(earlier.masked_fill(~self.known, -1e4).softmax(1), c.distil)
         return F.cross_entropy(logits, target)

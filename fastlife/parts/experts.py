@@ -80,7 +80,7 @@ class Expert(nn.Module):
 class GanExpert(Expert):
     def __init__(self, config: Config, first: Expert | None) -> None:
         super().__init__(config, first)
-        reader, writer = family(config.network)
+        reader, writer, _ = family(config.network)
         self.generator = writer(config.size, config.channels, config.width, config.expert_latent + CODE)
         self.critic = reader(config.size, config.channels, config.width, CODE)  # projected on the code
 
@@ -110,7 +110,7 @@ class GanExpert(Expert):
 class VaeExpert(Expert):
     def __init__(self, config: Config, first: Expert | None) -> None:
         super().__init__(config, first)
-        reader, writer = family(config.network)
+        reader, writer, _ = family(config.network)
         inputs = config.expert_latent + CODE
         self.generator = writer(config.size, config.channels, config.width, inputs)
         self.encoder = reader(config.size, config.channels, config.width, 2 * config.expert_latent)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fastlife import ops
 from fastlife.config import Config
-from fastlife.nn import family, grow
+from fastlife.nn import classifier_for, family, grow
 from fastlife.parts.classifying import one_hot
 from fastlife.parts.experts import CODE, code
 from fastlife.parts.prior import Prior
@@ -31,7 +31,7 @@ class Student(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config, c = config, config
-        reader, writer = family(c.network)
+        reader, writer, _ = family(c.network)
         self.encoder = reader(c.size, c.channels, c.student_width, 2 * c.latent)
         self.decoder = writer(c.size, c.channels, c.student_width, c.latent + CODE * c.decoder_sees_expert)
         self.expert_head = nn.Linear(c.latent, 1)  # q(e | z)
@@ -53,7 +53,7 @@ class Student(nn.Module):
         grow(self.expert_head, outputs=experts)
         if labels:
             if self.classifier is None:
-                self.classifier = family(c.network).reader(c.size, c.channels, c.classifier_width, labels).to(device)
+                self.classifier = classifier_for(c, labels).to(device)
             grow(self.classifier[-1], outputs=labels)
             grow(self.decoder[0], inputs=c.latent + CODE * c.decoder_sees_expert + labels * c.decoder_sees_label)
         self.prior.widen(self.latent_width)

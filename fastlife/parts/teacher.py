@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastlife.config import Config, unknown
-from fastlife.nn import family, grow, pad_to
+from fastlife.nn import classifier_for, grow, pad_to
 from fastlife.ops import ExpertBank, Moments
 from fastlife.parts.batches import Batch, Replay
 from fastlife.parts.clusters import kmeans, nearest
@@ -178,11 +178,9 @@ class Teacher(nn.Module):
         )[0]
 
     def grow_solvers(self, labels: int) -> None:
-        c = self.config
         for expert in map(self.__getitem__, self.ids):
             if expert.solver is None:
-                expert.solver = family(c.network).reader(c.size, c.channels, c.classifier_width, labels)
-                expert.solver.to(self.codes.device)
+                expert.solver = classifier_for(self.config, labels).to(self.codes.device)
             grow(expert.solver[-1], outputs=labels)
 
     def describe(self) -> dict[str, Any]:

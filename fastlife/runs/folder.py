@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastlife.errors import InputError
+from fastlife.runs.migrations import migrated
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, LOCK, LOG = "run.json", ".lock", "log.jsonl"
 _OURS = re.compile(r"(state|progress)-[0-9a-f]{16}\.safetensors|\.partial")
 Json = dict[str, Any]
@@ -52,7 +53,7 @@ class RunFolder:
             )
         if body.pop("checksum", None) != _checksum(body):
             raise damaged
-        return body
+        return migrated(body)
 
     def origin(self) -> str | None:
         """What identifies the current state, if there is one that has learnt anything."""

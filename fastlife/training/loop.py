@@ -25,6 +25,7 @@ class Job:
     optimisers: dict[str, Adam]
     progress: Tensor  # a scalar that the loop moves from 0 to 1
     capturable: bool = True
+    effort: float = 1.0  # its updates for each of the task's
 
     def buffers(self) -> dict[str, Tensor]:
         """All that training changes: a checkpoint is these and the number of the step."""
