@@ -158,7 +158,7 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
         },
         _THESIS | {
             "network": "mlp", "student_width": 32, "latent": 2, "likelihood": "bernoulli", "learning_rate": 1e-3,
-            "cycle_weight": 1.0,
+            "cycle_weight": 1.0, "kl_weight": 4.0,
         },
     ),
     "finetune": (_NO_TEACHER, None),

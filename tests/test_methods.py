@@ -75,6 +75,22 @@ def test_withheld_classes_are_not_replayed_and_the_common_content_has_no_class(m
     assert error(learner.common_content(3), learner.decode(torch.cat([z, torch.zeros(3, 4)], 1))) < 1e-6
 
 
+@pytest.mark.parametrize(("floor", "weight"), [(0.0, 2), (0.5, 1)])
+def test_two_old_tasks_weigh_twice_the_new_one_unless_its_share_has_a_floor(monkeypatch, floor, weight):
+    learner = taught("cycle-cvae", steps=1, min_new_share=floor, cycle_weight=0.0, distil=0.0)
+    gradients, fit = [], learner.student.fit
+
+    def watched(*given):
+        result = fit(*given)
+        result.loss.register_hook(gradients.append)
+        return result
+
+    monkeypatch.setattr(learner.student, "fit", watched)
+    learner.learn(tasks()[2], True, 1)
+    real, recalled = max(gradients, key=len).chunk(2)
+    assert float(recalled.sum() / real.sum()) == pytest.approx(weight)
+
+
 def test_lgaa_learns_from_few_labels():
     task = tasks(channels=1)[0]
     learner = tiny("lgaa", **SMALL)

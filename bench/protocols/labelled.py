@@ -11,8 +11,6 @@ from fastlife.data import scenarios
 from fastlife.evaluation import summarise
 
 
-
-
 def _sequence(trial: Trial, learner, pairs: list, task_known: bool = False) -> dict:
     seconds, matrix, tests = 0.0, [], [test for _, test in pairs]
     for train, _ in pairs:

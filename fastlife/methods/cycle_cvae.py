@@ -31,6 +31,7 @@ class CycleCvae(SelfReplaying):
     def jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
         c, student, table, real = self.config, self.student, lesson.table, lesson.real
         memory = self.replay(lesson.old)
+        memory_weight = c.memory_weight * (1 / lesson.new_share(c.min_new_share) - 1)  # memories for each real image
         adam = lesson.optimise(
             "student", [student.encoder, student.decoder, student.expert_head], c.learning_rate, BETAS
         )
@@ -48,7 +49,7 @@ class CycleCvae(SelfReplaying):
             loss = fit.loss[:new].mean()  # eq. 8
             loss = loss + c.cycle_weight * elbo(Batch(fit.output.detach()[:new], batch.modes)).loss.mean()  # eq. 10
             if recalled:
-                loss = loss + c.memory_weight * fit.loss[new:].mean()  # eq. 9
+                loss = loss + memory_weight * fit.loss[new:].mean()  # eq. 9
             if recalled and latent is not None and c.distil:
                 drift = reconstruction_error(student.decode(latent, self.backend), recalled.images)
                 loss = loss + HOLD * c.distil * drift.mean()

@@ -43,6 +43,11 @@ class Lesson:
         """[labels] whether each has any weight."""
         return torch.isin(torch.arange(len(self.state.labels)), self.table.label.cpu()[weights > 0])
 
+    def new_share(self, floor: float, wanted: Tensor | bool = True) -> float:
+        """The real images' part of the wanted modes' weight, and at least `floor`."""
+        new, old = (float((weights * wanted).sum()) for weights in (self.new, self.old))
+        return max(floor, new / (new + old))
+
     def mixture(
         self, count: int, wanted: Tensor | None = None, floor: float = 0.0, generated: bool = False, echo: float = 0.0
     ) -> tuple[Callable[[], Batch], int]:
@@ -55,8 +60,7 @@ class Lesson:
         wanted = torch.ones_like(self.labelled) if wanted is None else wanted
         real = self.replay(self.new * wanted) if generated else self.real_among(wanted)
         replay = self.replay(self.old * wanted)
-        new, old = float(self.new @ wanted.double()), float(self.old @ wanted.double())
-        counts = split(count, 1.0 if replay is None else 0.0 if real is None else max(floor, new / (new + old)))
+        counts = split(count, 1.0 if replay is None else 0.0 if real is None else self.new_share(floor, wanted))
         echoes = self.state.teacher.echoes(self.old * wanted, self.state.backend) if echo and replay else None
         echoed, replayed = split(counts[1], echo if echoes else 0.0)
         return mixture([(real, counts[0]), (echoes, echoed), (replay, replayed)]), counts[0]

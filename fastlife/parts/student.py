@@ -108,7 +108,9 @@ class Student(nn.Module):
         c = self.config
         posterior = Posterior.of(ops.forward(self.encoder, images, backend))
         z = posterior.sample()
-        expert_logits = ops.forward(self.expert_head, z, backend)
+        # Where all experts share one prior and the decoder is not told them, the head must not pull them apart.
+        apart = c.prior != "zero" or c.decoder_sees_expert
+        expert_logits = ops.forward(self.expert_head, z if apart else z.detach(), backend)
         loss = F.cross_entropy(expert_logits, expert, reduction="none")
         expert_code = class_code = None
         if c.decoder_sees_expert and c.gumbel:
