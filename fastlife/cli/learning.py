@@ -15,7 +15,7 @@ from fastlife.cli.output import answer, printable, progress, table
 from fastlife.errors import InputError
 from fastlife.runs import RunFolder
 from fastlife.runs.folder import LOG
-from fastlife.runs.migrations import ADDED
+from fastlife.runs.migrations import former_defaults
 from fastlife.runs.summary import explain, summary
 
 
@@ -24,7 +24,7 @@ def _config(folder: RunFolder, given: dict[str, Any]) -> settings.Config:
     saved = folder.manifest()["current"]["learner"]["config"] if folder.exists() else {}
     if folder.origin() is None:
         wanted = settings.configure(**given)
-        if saved != dataclasses.asdict(wanted) | {name: ADDED[name] for name in ADDED.keys() - given.keys()}:
+        if saved != dataclasses.asdict(wanted) | former_defaults(wanted.preset) | given:
             return wanted  # otherwise this is the command that left a first task unfinished in format 1
     return settings.continued(saved, given, folder.path)
 

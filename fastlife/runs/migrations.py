@@ -14,6 +14,11 @@ def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
     return manifest
 
 
+def former_defaults(preset: str) -> dict[str, Any]:
+    """The settings that a new run got in format 1, where it now gets others."""
+    return ADDED | {"distil": 0.5} if preset == "default" else ADDED
+
+
 def spelt(config: Mapping[str, Any]) -> str:
     """The settings as an unfinished command's hash has them, which is the same before and after a migration."""
     named = (f"{name}={value!r}" for name, value in config.items() if (name, value) not in ADDED.items())
