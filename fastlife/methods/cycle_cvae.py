@@ -31,7 +31,7 @@ class CycleCvae(SelfReplaying):
     def jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
         c, student, table, real = self.config, self.student, lesson.table, lesson.real
         memory = self.replay(lesson.old)
-        memory_weight = c.memory_weight * (1 / lesson.new_share(c.min_new_share) - 1)  # memories for each real image
+        memory_weight = c.memory_weight * (1 / lesson.new_share(c.min_new_share) - 1)  # the old share over the new
         adam = lesson.optimise(
             "student", [student.encoder, student.decoder, student.expert_head], c.learning_rate, BETAS
         )
