@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import time
@@ -252,3 +253,15 @@ def test_two_processes_give_lgaa_the_gradients_of_one(tmp_path, sources):
             error(*(torch.cat([s[key][0].flatten() for key in state if key != "count"]) for s in (state, two[name])))
             < 1e-4
         )
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.EACCES, errno.ENOTSUP])
+def test_a_share_that_cannot_sync_a_folder(tmp_path, monkeypatch, code):
+    def files_only(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", files_only)
+    learner = taught(count=1)
+    learner.save(tmp_path)
+    assert same_weights(learner, fastlife.load(tmp_path))

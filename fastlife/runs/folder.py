@@ -4,6 +4,7 @@ docs/run-format.md describes the format.
 """
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -12,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fastlife.errors import InputError
+from fastlife.errors import InputError, writing
 from fastlife.runs.migrations import migrated
 
 if TYPE_CHECKING:
@@ -26,6 +27,20 @@ Json = dict[str, Any]
 
 def _checksum(body: Json) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def _sync_folder(path: Path) -> None:
+    """Windows, SMB shares and WSL's drives refuse this, and make a rename durable by themselves."""
+    try:
+        with writing(path):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise
 
 
 class RunFolder:
@@ -111,19 +126,14 @@ class RunFolder:
     def _put(self, name: str, data: bytes) -> None:
         partial = self.path / ".partial"
         try:
-            with partial.open("wb") as file:
+            with writing(self.path / name), partial.open("wb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(self.path / name)
         finally:
             partial.unlink(missing_ok=True)
-        if os.name == "posix":
-            folder = os.open(self.path, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        _sync_folder(self.path)
 
     def store(self, kind: str, tensors: "Mapping[str, Tensor]") -> Json:
         """Writes a file that nothing names yet, and returns its entry."""
