@@ -11,7 +11,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from fastlife.errors import InputError
+from fastlife.errors import InputError, writing
 from fastlife.methods.learner import Learner
 from fastlife.ops.plain import NotPlain, plan
 from fastlife_export import graph
@@ -159,7 +159,7 @@ def export(learner: Learner, out: str | os.PathLike[str], int8: bool = False) ->
             result["int8"]["same_labels"] = float((found["logits"].argmax(1) == expected["logits"].argmax(1)).mean())
 
     out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out, prefix=".export") as staging:
+    with writing(out), tempfile.TemporaryDirectory(dir=out, prefix=".export") as staging:
         for name, model in models.items():
             onnx.save(model, Path(staging, name))
         for name in models:

@@ -227,3 +227,18 @@ def test_a_diverged_task_keeps_the_run_and_a_lower_rate_cures_it(cli, tmp_path):
         assert "diverged" in cli(*learn, "learning_rate=1e6", source)
         assert len(cli("status", tmp_path / "run", "--json")["tasks"]) == done
         assert len(cli(*learn, "learning_rate=1e-3", source, "--json")["tasks"]) == done + 1
+
+
+def test_a_name_outside_the_terminals_encoding(tmp_path):
+    picture = tmp_path / "猫.png"
+    result = python("-m", "fastlife", "sample", "run", "-o", picture, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.endswith("\\u732b.png\n")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize(("command", "name"), [("sample", "a.png"), ("predict june", "a.csv"), ("report", "a.html")])
+def test_a_full_disk_is_named(cli, tmp_path, command, name):
+    (tmp_path / name).symlink_to("/dev/full")
+    verb, *source = command.split()
+    assert cli(verb, "run", *source, "-o", tmp_path / name) == f"error: {tmp_path / name}: No space left on device"

@@ -92,7 +92,8 @@ def test_a_full_disk_at_any_write_loses_nothing(tmp_path, monkeypatch, method):
         try:
             attempt(tmp_path / "run")
             break
-        except OSError:
+        except OSError as failure:
+            assert str(tmp_path / "run") in failure.filename
             if RunFolder(tmp_path / "run").exists() and not RunFolder(tmp_path / "run").manifest()["pending"]:
                 break
     assert allowed > 8

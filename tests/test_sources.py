@@ -2,6 +2,7 @@ import gzip
 import itertools
 import struct
 import unicodedata
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -242,3 +243,10 @@ def test_scenarios():
     assert not np.array_equal(shuffled, sample.pixels)
     assert np.array_equal(*(np.sort(x.reshape(7, -1, 3), 1) for x in (shuffled, sample.pixels)))
     assert (len(scenarios.embedded()), len(scenarios.embedded("test"))) == (5000, 1000)
+
+
+def test_an_npz_larger_than_memory_is_not_called_damaged(tmp_path, monkeypatch):
+    np.savez(tmp_path / "x.npz", x=GREY)
+    monkeypatch.setattr(np.lib.format, "read_array", Mock(side_effect=MemoryError))
+    with pytest.raises(InputError, match="does not fit in memory"):
+        READ(tmp_path / "x.npz")

@@ -1,5 +1,6 @@
 """The command line. Commands import PyTorch inside their bodies, so help and `status` answer at once."""
 
+import io
 import logging
 import sys
 
@@ -42,6 +43,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may lie outside the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fastlife")
     except InputError as error:

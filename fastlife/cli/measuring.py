@@ -62,18 +62,18 @@ def predict(
     as_json: options.Json = False,
 ) -> None:
     """Write a CSV with each image's name, expert, novelty score and, where labels were learnt, label."""
-    learner, output = fastlife.load(run, device=device, backend=backend), destination(output, ".csv", ".txt")
+    learner = fastlife.load(run, device=device, backend=backend)
     rows: list[tuple[Any, ...]] = []
     novelty = learner.novelty()
-    for batch in learner.reader.batches(source, split="test"):
-        names = batch.names or range(len(rows), len(rows) + len(batch))
-        scores = [round(score, 4) for score in learner.each(batch, novelty).tolist()]
-        labels = [learner.predict(batch, teacher)] if learner.labels else []
-        rows += zip(names, learner.predict_expert(batch, teacher), scores, *labels, strict=True)
-    with output.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        csv.writer(file).writerows(
-            [["name", "expert", "score", "label"][: len(rows[0])], *(map(_cell, row) for row in rows)]
-        )
+    with destination(output, ".csv", ".txt"):
+        for batch in learner.reader.batches(source, split="test"):
+            names = batch.names or range(len(rows), len(rows) + len(batch))
+            scores = [round(score, 4) for score in learner.each(batch, novelty).tolist()]
+            labels = [learner.predict(batch, teacher)] if learner.labels else []
+            rows += zip(names, learner.predict_expert(batch, teacher), scores, *labels, strict=True)
+        header = ["name", "expert", "score", "label"][: len(rows[0])]
+        with output.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            csv.writer(file).writerows([header, *(map(_cell, row) for row in rows)])
     answer({"file": str(output), "count": len(rows)}, as_json, f"wrote {len(rows)} rows to {output}")
 
 
@@ -88,11 +88,9 @@ def report(
     """Write one self-contained HTML page about the run."""
     from fastlife.evaluation.report import render
 
-    page, output = (
-        render(fastlife.load(run, device=device), run.resolve().name),
-        destination(output or run / "report.html", ".html", ".htm"),
-    )
-    output.write_text(page, encoding="utf-8", errors="backslashreplace")
+    page = render(fastlife.load(run, device=device), run.resolve().name)
+    with destination(output or run / "report.html", ".html", ".htm") as output:
+        output.write_text(page, encoding="utf-8", errors="backslashreplace")
     answer({"file": str(output)}, as_json, f"wrote {output}")
 
 

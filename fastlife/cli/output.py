@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from fastlife.errors import InputError
+from fastlife.errors import InputError, writing
 
 
 def printable(value: object) -> str:
@@ -19,12 +19,14 @@ def answer(result: dict[str, Any], as_json: bool, *lines: object) -> None:
     print(json.dumps(result) if as_json else "\n".join(map(printable, lines)))
 
 
-def destination(path: Path, *suffixes: str) -> Path:
-    """Makes the file's folder. Insisting on the extension keeps a slip from overwriting data or a run."""
+@contextlib.contextmanager
+def destination(path: Path, *suffixes: str) -> Iterator[Path]:
+    """A file to write, with its folder made. Insisting on the extension keeps a slip from overwriting data or a run."""
     if path.suffix.lower() not in suffixes and not path.is_char_device() and not path.is_fifo():
         raise InputError(f"{path} is not a name for this kind of file; end it with {suffixes[0]}")
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path
+    with writing(path):
+        yield path
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:

@@ -31,9 +31,8 @@ def _first(learner: "Learner", source: str, count: int) -> "Images":
 def _write(output: Path, as_json: bool, layout: str, *arguments: Any) -> None:
     from fastlife.evaluation import pictures
 
-    getattr(pictures, layout)(*arguments).save(
-        destination(output, ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
-    )
+    with destination(output, ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"):
+        getattr(pictures, layout)(*arguments).save(output)
     answer({"file": str(output)}, as_json, f"wrote {output}")
 
 

@@ -77,7 +77,9 @@ def read_numpy(path: Path, split: str) -> tuple[Array, Array | None]:
             return stored[f"x{ending}"], stored.get(f"y{ending}")
     except InputError:
         raise
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except MemoryError as error:
+        raise InputError(f"{path} does not fit in memory; save it as .npy, which is streamed") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged or holds Python objects; save plain arrays with numpy.save") from error
 
 

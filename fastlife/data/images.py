@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastlife.errors import InputError
+from fastlife.errors import InputError, writing
 from fastlife_export.preprocess import Array, to_uint8
 
 Label = int | str
@@ -63,8 +63,9 @@ def join(parts: Iterable[Images], name: str | None = None) -> Images:
             if total > MAX_BYTES:
                 raise InputError(f"a task is limited to {MAX_BYTES >> 30} GiB of pixels; use method cgkd for a stream")
             while total > MEMORY_BYTES and held:
-                spool.write(np.ascontiguousarray(held.pop(0)).data)
-        spool.flush()
+                with writing(tempfile.gettempdir()):
+                    spool.write(np.ascontiguousarray(held.pop(0)).data)
+                    spool.flush()
         shape = (len(labels), *part.pixels.shape[1:])
         pixels = np.concatenate(held) if held else np.memmap(spool, np.uint8, "r+", shape=shape)
     complete = len(names) == len(labels)

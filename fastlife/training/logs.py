@@ -4,7 +4,7 @@ import json
 import os
 import time
 
-from fastlife.errors import InputError
+from fastlife.errors import InputError, writing
 from fastlife.training.loop import Event
 
 
@@ -16,7 +16,7 @@ class JsonLines:
 
     def __call__(self, event: Event) -> None:
         if event["event"] != "step" or event["step"] % 100 == 0 or event["step"] == event["steps"]:
-            with open(self.path, "a", encoding="utf-8") as file:
+            with writing(self.path), open(self.path, "a", encoding="utf-8") as file:
                 file.write(json.dumps({"time": round(time.time(), 2)} | event) + "\n")
 
 
