@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
+from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
 from fastlife.errors import InputError, writing
@@ -119,11 +120,27 @@ def _measure(model: onnx.ModelProto, images: Array) -> tuple[dict[str, float], d
     return {"bytes": model.ByteSize(), "ms_for_64": float(np.median(times)), "mse": mse}, outputs
 
 
+def _is_export(file: Path) -> bool:
+    try:
+        model = onnx.load(file, load_external_data=False)
+    except DecodeError:
+        return False
+    return {"preprocessing", "labels", "method"} <= {entry.key for entry in model.metadata_props}
+
+
+def _require_free(out: Path) -> None:
+    """An earlier export may be replaced, and nothing else."""
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file; name a folder for the ONNX files")
+    for file in (out / "student.onnx", out / "decoder.onnx"):
+        if file.exists() and not _is_export(file):
+            raise InputError(f"{file} exists and is not an export of fastlife; move it, or name another folder")
+
+
 def export(learner: Learner, out: str | os.PathLike[str], int8: bool = False) -> dict[str, Any]:
     """Writes student.onnx and decoder.onnx into the folder `out`. Returns what it measured, on replayed images."""
     c, out = learner.config, Path(out).expanduser()
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file; name a folder for the ONNX files")
+    _require_free(out)
     with learner.using(), learner.seeded("export"):
         held_out = _replayed(learner, 256 if int8 else 64)
         outputs = Deployed(learner)(held_out)

@@ -242,3 +242,13 @@ def test_a_full_disk_is_named(cli, tmp_path, command, name):
     (tmp_path / name).symlink_to("/dev/full")
     verb, *source = command.split()
     assert cli(verb, "run", *source, "-o", tmp_path / name) == f"error: {tmp_path / name}: No space left on device"
+
+
+@pytest.mark.parametrize("command", ["reconstruct", "interpolate", "traverse", "translate"])
+def test_a_picture_never_replaces_its_source(cli, tmp_path, command):
+    photo = next(Path("june").rglob("*.png"))
+    before = photo.read_bytes()
+    (tmp_path / "link.png").symlink_to(photo.resolve())
+    for source, output in (photo, photo), ("june", photo.resolve()), (photo, tmp_path / "link.png"):
+        assert "is an image of the source" in cli(command, "run", source, "-o", output)
+    assert photo.read_bytes() == before

@@ -98,3 +98,17 @@ def test_a_failed_export_leaves_the_earlier_one(exported, tmp_path, monkeypatch)
     assert {f.name: f.read_bytes() for f in tmp_path.iterdir()} == {
         f.name: f.read_bytes() for f in exported[1].iterdir()
     }
+
+
+@pytest.mark.parametrize("name", ["student.onnx", "decoder.onnx"])
+def test_an_export_replaces_only_an_export(exported, tmp_path, name):
+    learner = exported[0]
+    for data in b"not a model", graph.Graph().model({}, {}, {"labels": []}).SerializeToString():
+        (tmp_path / name).write_bytes(data)
+        with pytest.raises(InputError, match=f"{name} exists and is not an export"):
+            learner.export(tmp_path)
+        assert [file.read_bytes() for file in tmp_path.iterdir()] == [data]
+    (tmp_path / name).unlink()
+    learner.export(tmp_path, int8=True)
+    learner.export(tmp_path)
+    assert (tmp_path / name).read_bytes() == (exported[1] / name).read_bytes()

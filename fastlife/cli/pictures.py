@@ -28,6 +28,18 @@ def _first(learner: "Learner", source: str, count: int) -> "Images":
     return join(parts)[:count]
 
 
+def _spare(output: Path, *sources: str | None) -> None:
+    """Refuses to write over an image of the sources."""
+    from fastlife.data.files import image_files
+
+    if not output.exists():
+        return
+    for source in (Path(name).expanduser() for name in sources if name):
+        files = image_files(source) if source.is_dir() else [source]
+        if any(file.exists() and file.samefile(output) for file in files):
+            raise InputError(f"{output} is an image of the source {source}; name another file with --output")
+
+
 def _write(output: Path, as_json: bool, layout: str, *arguments: Any) -> None:
     from fastlife.evaluation import pictures
 
@@ -64,6 +76,7 @@ def reconstruct(
     as_json: options.Json = False,
 ) -> None:
     """Draw the first images of SOURCE above their reconstructions."""
+    _spare(output, source)
     learner = fastlife.load(run, device=device)
     images = _first(learner, source, count)
     _write(output, as_json, "in_pairs", learner.preprocess(images), learner.reconstruct(images, teacher))
@@ -80,6 +93,7 @@ def interpolate(
     as_json: options.Json = False,
 ) -> None:
     """Draw paths through the latent space from one image to another."""
+    _spare(output, source, other)
     learner = fastlife.load(run, device=device)
     images = _first(learner, source, count if other else 2 * count)
     if not other and len(images) < 2:
@@ -98,6 +112,7 @@ def traverse(
     as_json: options.Json = False,
 ) -> None:
     """Draw one image with one latent dimension a row moved from -3 to 3."""
+    _spare(output, source)
     learner = fastlife.load(run, device=device)
     image = _first(learner, source, 1) if source else learner.sample(1, seed=0)
     _write(output, as_json, "grid", learner.traverse(image, dimensions, steps).flatten(0, 1), steps)
@@ -113,6 +128,7 @@ def translate(
     as_json: options.Json = False,
 ) -> None:
     """Draw the first images of SOURCE above their translations, for a gmm run that learnt --targets."""
+    _spare(output, source)
     learner = fastlife.load(run, device=device)
     images = _first(learner, source, count)
     _write(output, as_json, "in_pairs", learner.preprocess(images), learner.translate(images, expert))
