@@ -1,8 +1,11 @@
 import gzip
 import itertools
 import struct
+import threading
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
+from urllib.error import URLError
 
 import numpy as np
 import pytest
@@ -250,3 +253,46 @@ def test_an_npz_larger_than_memory_is_not_called_damaged(tmp_path, monkeypatch):
     monkeypatch.setattr(np.lib.format, "read_array", Mock(side_effect=MemoryError))
     with pytest.raises(InputError, match="does not fit in memory"):
         READ(tmp_path / "x.npz")
+
+
+@pytest.fixture
+def datasets(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return pytest.importorskip("torchvision").datasets
+
+
+@pytest.mark.parametrize("length", [0, 10, 200])
+def test_a_cut_short_download_is_named(tmp_path, datasets, length):
+    raw = tmp_path / "fastlife" / "MNIST" / "raw"
+    raw.mkdir(parents=True)
+    for split in "train", "t10k":
+        write_idx(raw / f"{split}-images-idx3-ubyte", GREY)
+        write_idx(raw / f"{split}-labels-idx1-ubyte", np.uint8(LABELS))
+    assert READ("mnist", True).labels == LABELS
+    images = raw / "train-images-idx3-ubyte"
+    images.write_bytes(images.read_bytes()[:length])
+    with pytest.raises(InputError, match=f"copy of mnist in {tmp_path}.* is damaged; delete it"):
+        READ("mnist")
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [(ModuleNotFoundError(name="scipy.io"), "pip install scipy$"), (URLError("no route"), "check the network")],
+)
+def test_a_failed_download_names_its_cause(datasets, monkeypatch, failure, message):
+    monkeypatch.setattr(datasets, "SVHN", Mock(side_effect=failure))
+    with pytest.raises(InputError, match=message):
+        READ("svhn")
+
+
+def test_downloads_of_one_set_take_turns(datasets, monkeypatch):
+    together = threading.Barrier(2, timeout=0.3)
+
+    def fetch(*arguments, **options):
+        with pytest.raises(threading.BrokenBarrierError):
+            together.wait()
+        return GREY
+
+    monkeypatch.setattr(datasets, "MNIST", fetch)
+    with ThreadPoolExecutor(2) as pool:
+        assert [len(found) for found in pool.map(READ, ["mnist"] * 2)] == [7, 7]
