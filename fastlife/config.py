@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 import tomllib
 import typing
 from collections.abc import Iterable, Mapping
@@ -219,6 +220,8 @@ def configure(**options: Any) -> Config:
 def continued(saved: Mapping[str, Any], given: Mapping[str, Any], run: object) -> Config:
     """A run's settings with `given` on top, which may change only the adjustable ones."""
     config, given = Config(**saved), checked(given)
+    if given.get("features") == re.sub(r"\.[^@]*", "", config.features):  # the run has added its weights' tag
+        del given["features"]
     for name, value in given.items():
         if name not in ADJUSTABLE and value != (own := getattr(config, name)):
             raise InputError(f"{run} was made with {name} {own}, not {value}; leave the option out, or start a new run")

@@ -10,6 +10,7 @@ from torch import nn
 
 import fastlife
 from fastlife import InputError
+from fastlife.config import configure, continued
 from fastlife.data import Images, Reader, scenarios
 from fastlife.data.images import join
 from fastlife.evaluation import evaluate
@@ -70,15 +71,6 @@ def test_the_users_own_extractor(tmp_path):
     assert fastlife.load(tmp_path, device="cpu", features=module).check(tasks("test")[1])["expert"] == 1
     with pytest.raises(InputError, match="features=module"):
         fastlife.load(tmp_path).check(tasks()[0])
-
-
-@pytest.mark.parametrize(("name", "width"), [("resnet18@64", 512), ("inception_v3.tv_in1k", 2048)])
-def test_timm_extractors(name, width, monkeypatch):
-    timm = pytest.importorskip("timm")
-    create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda model, **options: create(model, **options | {"pretrained": False}))
-    rows = features.extract(features.extractor(name, CPU), features.to_tensor(tasks(channels=1)[0].pixels[:2], CPU))
-    assert rows.shape == (2, width)
 
 
 @pytest.mark.parametrize(("method", "rule"), [("dts", "kfd"), ("dts", "se"), ("gmm", "elbo")])
@@ -186,3 +178,52 @@ def test_a_run_of_one_writers_digits_gets_no_expert(data):
     learner = tiny("cgkd")
     learner.learn(Reader().read(data / "mnist")[-6000:], steps=1)  # the file ends with such runs
     assert len(learner.teacher.ids) == 1
+
+
+@pytest.fixture
+def timm_models(monkeypatch):
+    """The names that timm is asked for. It answers with untrained networks."""
+    timm = pytest.importorskip("timm")
+    asked, create = [], timm.create_model
+
+    def untrained(model, **options):
+        asked.append(model)
+        return create(model, **options | {"pretrained": False})
+
+    monkeypatch.setattr(timm, "create_model", untrained)
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("name", "width"), [("resnet18@64", 512), ("inception_v3.tv_in1k", 2048), ("vit_tiny_patch16_224@64", 192)]
+)
+def test_timm_extractors(timm_models, name, width):
+    rows = features.extract(features.extractor(name, CPU), features.to_tensor(tasks(channels=1)[0].pixels[:2], CPU))
+    assert rows.shape == (2, width)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("inception_v3@64", "cannot read images of 64 pixels; its own side is 299"),
+        ("vit_tiny_patch16_224@7", "cannot read images of 7 pixels"),
+        ("resnet18@0", "must be from 1"),
+        ("resnet18@", "must be from 1"),
+        ("resnet18.nothing", "check the name"),
+    ],
+)
+def test_a_timm_name_that_cannot_work(timm_models, name, message):
+    with pytest.raises(InputError, match=message):
+        features.extractor(name, CPU)
+
+
+def test_a_run_keeps_its_weights_when_timm_changes_its_default(timm_models, monkeypatch, tmp_path):
+    from timm.models import _registry
+
+    taught(count=1, features="resnet18@32").save(tmp_path)
+    first, defaults = timm_models[0], _registry._model_pretrained_cfgs
+    monkeypatch.setitem(defaults, "resnet18", defaults["resnet18.gluon_in1k"])
+    assert features.pinned("resnet18@32") == "resnet18.gluon_in1k@32"
+    fastlife.load(tmp_path, device="cpu").learn(tasks()[1][:40], steps=1)
+    assert timm_models == [first, first]
+    assert continued(fastlife.load(tmp_path).snapshot()[0]["config"], {"features": "resnet18@32"}, "run").features == f"{first}@32"

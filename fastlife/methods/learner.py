@@ -117,6 +117,8 @@ class Learner(Model):
 
     def admit(self, images: Images, session: Session) -> tuple[Record, int]:
         """Finds the images a domain, new or known, and adds them to its signature."""
+        if self.config.rule in rules.ON_FEATURES:
+            self.pin_features()
         start, check = time.perf_counter(), self.comparison(images)
         decision, known = self.decide(images, check)
         number = self.teacher.expand() if known is None else known

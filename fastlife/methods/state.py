@@ -69,9 +69,17 @@ class State:
         return {}
 
     def extractor(self, name: str) -> features.Extractor:
+        name = features.pinned(name)
         if name not in self._extractors:
             self._extractors[name] = features.extractor(name, self.device)
         return self._extractors[name]
+
+    def pin_features(self) -> None:
+        """Signatures are only comparable under one network, so the run names its weights."""
+        name, pinned = self.config.features, features.pinned(self.config.features)
+        self.config = dataclasses.replace(self.config, features=pinned)
+        for domain in self.teacher.domains:
+            domain.signature = {pinned if key == name else key: moments for key, moments in domain.signature.items()}
 
     def grow(self) -> None:
         """Gives every head a place for each expert and label."""
@@ -102,6 +110,7 @@ class State:
 
     def restore(self, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         self._reset()
+        self.config = dataclasses.replace(self.config, features=description["config"]["features"])
         self.labels, self.tasks, self.lessons = description["labels"], description["tasks"], description["lessons"]
         with self.seeded("restore"):
             self.teacher.rebuild(description["teacher"], _under("signatures/", tensors), self.student.decoder)

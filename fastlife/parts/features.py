@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastlife.errors import InputError
 from fastlife.ops import Moments
+from fastlife.parts import pretrained
 from fastlife_export.preprocess import Array
 
 Extractor = Callable[[Tensor], Tensor]
@@ -55,28 +56,12 @@ def appearance(images: Tensor) -> Tensor:
     return torch.cat([group.flatten(1) for group in groups], 1)
 
 
-def _pretrained(name: str, device: torch.device) -> Extractor:
-    try:
-        import timm
-    except ImportError as error:
-        raise InputError(f"the features {name!r} need timm; run pip install timm, or use appearance") from error
-    model, _, side = name.partition("@")
-    if not timm.is_model(model) or not (side == "" or side.isdecimal()):
-        raise InputError(f"unknown features {name!r}; use appearance, pixels or a timm model, such as resnet18@64")
-    try:
-        network = timm.create_model(model, pretrained=True, num_classes=0)
-    except (OSError, RuntimeError) as error:
-        raise InputError(f"the weights of {model} could not be loaded; check the name and the network") from error
-    settings = timm.data.resolve_model_data_config(network)
-    mean, deviation = (torch.tensor(settings[key], device=device).view(1, 3, 1, 1) for key in ("mean", "std"))
-    network.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
-    size = int(side or settings["input_size"][1])
+BUILT_IN = {"appearance": appearance, "pixels": pooled}
 
-    def extract(images: Tensor) -> Tensor:
-        batches = images.expand(-1, 3, -1, -1).split(max(1, 2**20 // size**2))
-        return torch.cat([network((F.interpolate(x, size, mode="bilinear") - mean) / deviation) for x in batches])
 
-    return extract
+def pinned(name: str) -> str:
+    """A name that means the same features whichever timm is installed."""
+    return name if name in (*BUILT_IN, OWN_MODULE) else pretrained.pinned(name)
 
 
 def extractor(features: str | Extractor, device: torch.device) -> Extractor:
@@ -88,7 +73,7 @@ def extractor(features: str | Extractor, device: torch.device) -> Extractor:
             "this run compares images with your own module; open it with fastlife.load(run, features=module)"
         )
     if isinstance(features, str):
-        return {"appearance": appearance, "pixels": pooled}.get(features) or _pretrained(features, device)
+        return BUILT_IN.get(features) or pretrained.extractor(features, device)
     return features
 
 

@@ -163,6 +163,9 @@ RULES: dict[str, Callable[[Check], dict[int, float]]] = {
 }
 
 
+ON_FEATURES = ("frechet", "kfd", "kiam")  # the rules that read the setting `features`
+
+
 def require_rule(name: str) -> None:
     if name not in RULES:
         raise unknown("rule", name, RULES)
