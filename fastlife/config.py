@@ -167,8 +167,14 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
     "joint": (_NO_TEACHER | {"reservoir": 10**7}, None),
     "lts": ({"rule": "never"}, None),
 }  # fmt: skip
-# The published thresholds, for a rule chosen without one.
-_THRESHOLDS = {"frechet": 0.1, "kfd": 150.0, "se": 50.0, "elbo": 180.0, "kiam": 100.0}
+# What a rule brings with it. A published threshold holds only for the features that it was published with.
+_RULE_SETTINGS: dict[str, dict[str, Any]] = {
+    "frechet": {"threshold": 0.1},
+    "kfd": {"threshold": 150.0, "features": "inception_v3.tv_in1k"},
+    "kiam": {"threshold": 100.0, "features": "inception_v3.tv_in1k"},
+    "se": {"threshold": 50.0},
+    "elbo": {"threshold": 180.0},
+}
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
@@ -212,9 +218,7 @@ def configure(**options: Any) -> Config:
         if paper is None:
             raise InputError(f"{method} is a baseline and has no paper preset; leave the preset out")
         always = always | paper
-    if options.get("rule") in _THRESHOLDS:
-        always = always | {"threshold": _THRESHOLDS[options["rule"]]}
-    return Config(**(always | options))
+    return Config(**(always | _RULE_SETTINGS.get(options.get("rule", ""), {}) | options))
 
 
 def continued(saved: Mapping[str, Any], given: Mapping[str, Any], run: object) -> Config:

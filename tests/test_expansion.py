@@ -227,3 +227,10 @@ def test_a_run_keeps_its_weights_when_timm_changes_its_default(timm_models, monk
     fastlife.load(tmp_path, device="cpu").learn(tasks()[1][:40], steps=1)
     assert timm_models == [first, first]
     assert continued(fastlife.load(tmp_path).snapshot()[0]["config"], {"features": "resnet18@32"}, "run").features == f"{first}@32"
+
+
+@pytest.mark.parametrize(("method", "rule"), [("dts", "kfd"), ("cgkd", "kiam")])
+def test_a_published_rule_brings_the_features_of_its_threshold(method, rule):
+    alone, paper = configure(rule=rule), configure(method=method, preset="paper")
+    assert (alone.features, alone.threshold) == (paper.features, paper.threshold)
+    assert configure(rule=rule, features="pixels").features == "pixels"
