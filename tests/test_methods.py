@@ -4,6 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import fastlife
@@ -11,6 +13,7 @@ from fastlife import DivergedError, InputError, ops
 from fastlife.data import scenarios
 from fastlife.evaluation import evaluate
 from fastlife.nn import NETWORKS, Family, grow, networks
+from fastlife.parts.batches import split
 from fastlife.parts.experts import KINDS, GanExpert
 from fastlife.parts.rules import RULES
 from fastlife.training.adam import Adam
@@ -268,3 +271,16 @@ def test_users_add_a_rule_an_expert_and_a_network(monkeypatch, tmp_path):
 def test_errors_name_the_cure(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+@given(st.integers(0, 4096), st.floats(0, 1))
+def test_a_batch_splits_into_two_counts(count, share):
+    new, old = split(count, share)
+    assert min(new, old) >= 0
+    assert new + old == count
+    assert abs(new - share * count) <= 8
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_new_task_may_take_the_whole_batch(method):
+    assert taught(method, min_new_share=1.0).sample(2).isfinite().all()

@@ -82,10 +82,10 @@ class Replay:
 
 def split(count: int, new_share: float) -> tuple[int, int]:
     """`count` as new and old images. Both are multiples of 8 where they can be, so that up to 8 ranks share them."""
-    if new_share in (0, 1):
+    if new_share in (0, 1) or not count:
         return (count, 0) if new_share else (0, count)
     unit = max(8 if count >= 32 and count % 8 == 0 else 1, distributed.world())
-    new = min(count - unit, max(unit, round(count * new_share / unit) * unit))
+    new = max(unit, min(count - unit, round(count * new_share / unit) * unit))
     return new, count - new
 
 
