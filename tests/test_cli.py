@@ -133,6 +133,7 @@ def test_names_stay_text_in_the_csv_and_the_page(cli, tmp_path):
     assert not {"script", "b", "link"} & {tag for tag, _ in tags}
     assert [attributes["src"][:10] for tag, attributes in tags if tag == "img"] == ["data:image"] * 7
     assert all(name in "".join(texts) for name in [*CLASSES.values(), "<b>july"])
+    assert "forgetting" not in "".join(texts).lower()  # the page has no real image to measure that on
 
 
 @pytest.mark.parametrize(

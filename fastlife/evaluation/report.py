@@ -53,7 +53,7 @@ def _scores(axes: Axes, learner: Learner) -> None:
     axes.set_ylabel("score of the new images")
 
 
-def _forgetting(axes: Axes, learner: Learner) -> None:
+def _replay_error(axes: Axes, learner: Learner) -> None:
     _by_expert(axes, [{int(e): mse for e, mse in task.get("replay_mse", {}).items()} for task in learner.tasks])
     axes.set_ylabel("student's MSE on replay")
 
@@ -92,7 +92,7 @@ def render(learner: Learner, title: str) -> str:
         for seed, order in [(0, starts), (99, starts[1:] + starts[:1])]
     ]
     values: dict[str, Any] = {
-        draw.__name__[1:]: _chart(draw, learner) for draw in (_scores, _forgetting, _latents, _time)
+        draw.__name__[1:]: _chart(draw, learner) for draw in (_scores, _replay_error, _latents, _time)
     }
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
         (resources.files("fastlife.evaluation") / "report.html").read_text(encoding="utf-8")
