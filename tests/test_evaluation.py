@@ -1,11 +1,16 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
+import torch
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
+from torch.overrides import TorchFunctionMode
 
 from fastlife import ops
 from fastlife.evaluation import accuracy_matrix, evaluate, interpolation_error, summarise, transfer_curve
+from fastlife.evaluation.metrics import ssim
 from fastlife.parts.features import pooled
-from helpers import tasks, taught, tiny
+from helpers import python, tasks, taught, tiny
 
 
 def test_metrics_match_scikit_image():
@@ -43,3 +48,34 @@ def test_transfer_and_interpolation():
     assert again[0] < fresh[0] / 2
     one = task[np.zeros(4, int)]
     assert interpolation_error(learner, one, one) == pytest.approx(evaluate(learner, one)["mse"], rel=1e-4)
+
+
+class RoundedProducts(TorchFunctionMode):
+    """Matrix products of float32 as TF32 does them, with 10 bits of mantissa."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if "matmul" in function.__name__ and arguments[0].dtype == torch.float32:
+            arguments = [(x.contiguous().view(torch.int32) & -(2**13)).view(torch.float32) for x in arguments]
+        return function(*arguments, **options or {})
+
+
+def test_tf32_products_change_neither_ssim_nor_the_score():
+    learner, x = taught(count=1), 0.9 + 0.02 * torch.rand(2, 4, 3, 32, 32)
+    expected = ssim(*x), learner.score(x[0]), x[0] @ x[1]
+    with RoundedProducts():
+        found = ssim(*x), learner.score(x[0]), x[0] @ x[1]
+    assert list(map(torch.equal, found, expected)) == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("setting", "reading"),
+    [
+        ("torch.backends.fp32_precision = 'ieee'", "torch.backends.fp32_precision == 'ieee'"),
+        ("torch.set_float32_matmul_precision('medium')", "torch.get_float32_matmul_precision() == 'medium'"),
+        ("torch.backends.cudnn.allow_tf32 = True", "torch.backends.cudnn.allow_tf32"),
+    ],
+)
+def test_the_users_precision_settings_work_and_stay(tmp_path, setting, reading):
+    script = f"import sys, torch, helpers; {setting}; helpers.taught().export(sys.argv[1]); print({reading})"
+    result = python("-c", script, tmp_path, cwd=Path(__file__).parent)
+    assert result.stdout == "True\n", result.stderr

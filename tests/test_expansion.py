@@ -226,7 +226,10 @@ def test_a_run_keeps_its_weights_when_timm_changes_its_default(timm_models, monk
     assert features.pinned("resnet18@32") == "resnet18.gluon_in1k@32"
     fastlife.load(tmp_path, device="cpu").learn(tasks()[1][:40], steps=1)
     assert timm_models == [first, first]
-    assert continued(fastlife.load(tmp_path).snapshot()[0]["config"], {"features": "resnet18@32"}, "run").features == f"{first}@32"
+    assert (
+        continued(fastlife.load(tmp_path).snapshot()[0]["config"], {"features": "resnet18@32"}, "run").features
+        == f"{first}@32"
+    )
 
 
 @pytest.mark.parametrize(("method", "rule"), [("dts", "kfd"), ("cgkd", "kiam")])

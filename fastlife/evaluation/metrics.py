@@ -23,12 +23,13 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
     """[n] with scikit-image's defaults for a range of 1: a 7x7 uniform window and the sample covariance."""
     side = x.shape[2]
     offset = torch.arange(side, device=x.device)[:, None] - torch.arange(side - WINDOW + 1, device=x.device)
-    box = ((offset >= 0) & (offset < WINDOW)) / WINDOW
-    x, y = x.contiguous(), y.contiguous()
+    # In float64: a variance is a small difference of large terms, which TF32 products would round away.
+    box = ((offset >= 0) & (offset < WINDOW)).double() / WINDOW
+    x, y = x.contiguous().double(), y.contiguous().double()
     mean_x, mean_y, squares, product = ((v @ box).mT @ box for v in (x, y, x * x + y * y, x * y))
     both, each, unbiased = mean_x * mean_y, mean_x * mean_x + mean_y * mean_y, WINDOW**2 / (WINDOW**2 - 1)
     similarity = (2 * both + 0.01**2) * (2 * unbiased * (product - both) + 0.03**2)
-    return (similarity / ((each + 0.01**2) * (unbiased * (squares - each) + 0.03**2))).mean((1, 2, 3))
+    return (similarity / ((each + 0.01**2) * (unbiased * (squares - each) + 0.03**2))).mean((1, 2, 3)).float()
 
 
 def evaluate(

@@ -15,6 +15,7 @@ from fastlife.nn import pad_to
 from fastlife.parts import features, rules
 from fastlife.parts.mixture import Mixture
 from fastlife.parts.novelty import Novelty
+from fastlife.precision import full_precision
 from fastlife.training import distributed, draws
 
 MIN_IMAGES = 4  # two halves of two
@@ -28,7 +29,7 @@ class Model(State):
     @contextlib.contextmanager
     def using(self) -> Iterator[None]:
         self.require_learnt()
-        with torch.no_grad(), distributed.alone(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with torch.no_grad(), distributed.alone(), full_precision():
             yield
 
     def each(self, images: Source, function: Callable[[Tensor], Tensor]) -> Tensor:

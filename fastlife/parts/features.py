@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fastlife.errors import InputError
 from fastlife.ops import Moments
 from fastlife.parts import pretrained
+from fastlife.precision import full_precision
 from fastlife_export.preprocess import Array
 
 Extractor = Callable[[Tensor], Tensor]
@@ -80,7 +81,7 @@ def extractor(features: str | Extractor, device: torch.device) -> Extractor:
 @torch.no_grad()
 def extract(function: Extractor, images: Tensor) -> Tensor:
     """On the CPU, where the small eigenproblems that follow are quickest."""
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with full_precision():
         return function(images).flatten(1).float().cpu()
 
 

@@ -32,7 +32,8 @@ class Novelty(nn.Module):
 
     def distances(self, images: Tensor) -> Tensor:
         """[domains, n]."""
-        return ((appearance(images) - self.mean[:, None]) @ self.whitening).square().sum(2).sqrt()
+        centred = appearance(images) - self.mean[:, None]
+        return (centred.double() @ self.whitening.double()).norm(dim=2).float()  # float32 products may be TF32
 
     def forward(self, images: Tensor) -> Tensor:
         return self.distances(images).amin(0)
