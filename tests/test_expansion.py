@@ -163,8 +163,9 @@ def test_merging_loses_no_domain(expert, tmp_path):
     brightness = 255 * learner.sample(800, teacher=True, seed=0).mean((1, 2, 3))
     for level, images in zip(levels, sets, strict=True):
         assert ((brightness - level).abs() < 25).float().mean() > 0.15
-        assert learner.check(images)["decision"] == "reuse"
-        assert set(learner.predict_expert(images)) <= set(learner.teacher.ids)
+        decision = learner.check(images)
+        assert decision["decision"] == "reuse"
+        assert learner.predict_expert(images).count(decision["expert"]) > 0.9 * len(images)
 
 
 def test_the_thesis_removes_one_of_the_two_most_alike():
@@ -172,6 +173,16 @@ def test_the_thesis_removes_one_of_the_two_most_alike():
     for task in (a, b, a, b):
         record = learner.learn(task, steps=80)
     assert record["pruned"] in ([{"expert": 0, "into": None}], [{"expert": 2, "into": None}])
+
+
+def test_score_and_check_both_forget_a_removed_domain():
+    learner = taught(count=3, max_experts=2, pruning="remove")
+    (pruned,) = learner.tasks[-1]["pruned"]
+    for expert, test in enumerate(tasks("test")):
+        gone = expert == pruned["expert"]
+        assert (learner.check(test)["decision"] == "expand") == gone
+        assert (learner.score(test).median() > 2) == gone
+        assert pruned["expert"] not in learner.predict_expert(test)
 
 
 def test_a_run_of_one_writers_digits_gets_no_expert(data):

@@ -193,7 +193,7 @@ class Learner(Model):
         else:
             leaving = distributed.agreed(pruning.expert_to_remove(frozen, lambda e: self.remembered(e, None)[0]))
             self.teacher.remove(leaving, None)
-        self.student.retire(leaving)
+            self.student.retire(leaving)
         record.setdefault("pruned", []).append({"expert": leaving, "into": heir})
 
     def remembered(self, expert: int, real: Draw | None) -> tuple[Tensor, Tensor, float] | Any:

@@ -102,12 +102,16 @@ class Model(State):
         if teacher:
             mixture, owner = self.mixture(), self.teacher.table().expert
             return self.each(images, lambda x: owner[mixture(x)[1]]).tolist()
-        head, width = self.student.expert_head, self.config.latent
-        return self.each(images, lambda x: head(self.student.encode(x, self.backend)[:, :width]).argmax(1)).tolist()
+        head, width, held = self.student.expert_head, self.config.latent, self.teacher.held
+        nearest = self.each(images, lambda x: head(self.student.encode(x, self.backend)[:, :width])[:, list(held)].argmax(1))
+        owners = list(held.values())
+        return [owners[position] for position in nearest.tolist()]
 
-    def novelty(self) -> Novelty:
+    def novelty(self, domains: list[int] | None = None) -> Novelty:
+        """Against these domains, or all that an expert still holds."""
         self.require_learnt()
-        return Novelty([domain.signature["appearance"] for domain in self.teacher.domains]).to(self.device)
+        signatures = [self.teacher.domains[domain].signature for domain in domains or self.teacher.held]
+        return Novelty([signature["appearance"] for signature in signatures]).to(self.device)
 
     def score(self, images: Source) -> Tensor:
         """Higher is less familiar. Images like the learnt ones score about 1."""
@@ -183,7 +187,7 @@ class Model(State):
         if not able:
             raise InputError("no translation has been learnt; learn with method gmm and targets")
         if len(able) > 1:  # one choice for the whole source; among equals, the earliest task
-            images, novelty = self.reader.read(images, split="test"), self.novelty()
-            able = [able[int(self.each(images, lambda x: novelty.distances(x).T)[:, able].mean(0).argmin())]]
+            images, novelty = self.reader.read(images, split="test"), self.novelty(able)
+            able = [able[int(self.each(images, lambda x: novelty.distances(x).T).mean(0).argmin())]]
         translator: Any = self.teacher[able[0]].translator
         return self.each(images, lambda x: translator(x, self.backend))

@@ -84,7 +84,7 @@ class Check:
 
     @property
     def domains(self) -> list[int]:
-        return [i for i, domain in enumerate(self.teacher.domains) if domain.expert is not None]
+        return list(self.teacher.held)
 
     def against_replay(self, measure: Callable[[int, Tensor, Tensor], Tensor]) -> list[Tensor]:
         """measure(expert, images, modes) on as many generated images of each domain as there are new ones."""

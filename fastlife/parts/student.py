@@ -60,7 +60,7 @@ class Student(nn.Module):
 
     @torch.no_grad()
     def retire(self, expert: int) -> None:
-        """The head never names this expert again. It learns its heir's new images with the next task."""
+        """The head never names this expert again."""
         self.expert_head.bias[expert] = -1e4
 
     @property

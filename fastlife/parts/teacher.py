@@ -69,6 +69,11 @@ class Teacher(nn.Module):
     def ids(self) -> list[int]:
         return [int(name) for name in self.experts]
 
+    @property
+    def held(self) -> dict[int, int]:
+        """The expert of each domain that still has one."""
+        return {number: domain.expert for number, domain in enumerate(self.domains) if domain.expert is not None}
+
     def __getitem__(self, expert: int) -> Expert:
         found = self.experts[str(expert)]
         assert isinstance(found, Expert)
