@@ -1,4 +1,6 @@
 import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -284,3 +286,25 @@ def test_a_batch_splits_into_two_counts(count, share):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_new_task_may_take_the_whole_batch(method):
     assert taught(method, min_new_share=1.0).sample(2).isfinite().all()
+
+
+def test_learners_in_threads_each_repeat():
+    together = threading.Barrier(2, timeout=60)
+
+    def learn(seed, callbacks=()):
+        learner = tiny(seed=seed)
+        for task in tasks()[:2]:
+            learner.learn(task[:300], True, 30, callbacks=callbacks)
+            learner.sample(3)
+        return learner
+
+    with ThreadPoolExecutor(2) as pool:  # the barrier makes their steps alternate
+        found = list(pool.map(learn, (1, 2), [[lambda event: together.wait()]] * 2))
+    assert same_weights(found[0], learn(1))
+    assert same_weights(found[1], learn(2))
+
+
+def test_samples_without_a_seed_follow_torchs_state():
+    learner = taught(count=1)
+    first, second, again = learner.sample(2), learner.sample(2), torch.manual_seed(0) and learner.sample(2)
+    assert (torch.equal(first, second), torch.equal(first, again)) == (False, True)

@@ -44,8 +44,9 @@ class Session:
             raise InputError(f"steps must be a whole number from 1 to 10,000,000, not {self.steps!r}")
 
     def emit(self, event: str, **details: Any) -> None:
-        for callback in self.callbacks:
-            callback({"event": event, **details})
+        with draws.paused():
+            for callback in self.callbacks:
+                callback({"event": event, **details})
 
 
 class Learner(Model):

@@ -61,7 +61,8 @@ class Model(State):
 
     def encode(self, images: Source, sampled: bool = False) -> Tensor:
         """The latent mean, or with `sampled` a draw from the posterior."""
-        return self.each(images, lambda x: self.student.encode(x, self.backend, sampled))
+        with draws.seeded(self.device, draws.fresh_seed()) if sampled else contextlib.nullcontext():
+            return self.each(images, lambda x: self.student.encode(x, self.backend, sampled))
 
     def decode(self, latent: Any) -> Tensor:
         z, width = torch.as_tensor(latent, dtype=torch.float32), self.student.latent_width
@@ -103,7 +104,9 @@ class Model(State):
             mixture, owner = self.mixture(), self.teacher.table().expert
             return self.each(images, lambda x: owner[mixture(x)[1]]).tolist()
         head, width, held = self.student.expert_head, self.config.latent, self.teacher.held
-        nearest = self.each(images, lambda x: head(self.student.encode(x, self.backend)[:, :width])[:, list(held)].argmax(1))
+        nearest = self.each(
+            images, lambda x: head(self.student.encode(x, self.backend)[:, :width])[:, list(held)].argmax(1)
+        )
         owners = list(held.values())
         return [owners[position] for position in nearest.tolist()]
 
@@ -149,7 +152,7 @@ class Model(State):
         probabilities = weights if teacher else self.student.prior.probabilities(weights, self.teacher.leaders())
         if not probabilities.any():
             raise InputError(f"expert {expert} has not learnt the label {label!r}; leave one of the two out")
-        with self.using(), contextlib.nullcontext() if seed is None else draws.seeded(self.device, seed):
+        with self.using(), draws.seeded(self.device, draws.fresh_seed() if seed is None else seed):
             if not teacher:
                 return self.decode(self.student.prior.sample(count, probabilities)[0])
             if (replay := self.teacher.replay(weights, self.backend)) is None:
