@@ -177,8 +177,9 @@ class Learner(Model):
         start, c = time.perf_counter(), self.config
         key, steps = (c.seed, self.lessons, name), math.ceil(steps * job.effort)
         stepper = Stepper(job, steps, schedule if c.schedule else "constant", key, c.bfloat16)
-        for step, losses in train(stepper, session.journal, session.report_every):
-            session.emit("step", name=record["name"], job=name, step=step, steps=steps, losses=losses)
+        with contextlib.closing(stepper):
+            for step, losses in train(stepper, session.journal, session.report_every):
+                session.emit("step", name=record["name"], job=name, step=step, steps=steps, losses=losses)
         record["seconds"][name] = record["seconds"].get(name, 0) + time.perf_counter() - start
         draws.reseed(self.device, key)  # so that what follows is the same after a resumed job
 

@@ -1,6 +1,7 @@
 """The choice of backend. A backend is a module with the functions of `reference`."""
 
 import contextlib
+import contextvars
 import functools
 import importlib
 import importlib.util
@@ -14,17 +15,34 @@ from torch import Tensor
 from fastlife.errors import InputError
 
 _MODULES = {"reference": "fastlife.ops.reference", "cpp": "fastlife_kernels.cpp", "triton": "fastlife_kernels.gpu"}
-_records: list[set[str]] = []
+_Records = contextvars.ContextVar[tuple[set[str], ...]]
+_backends: _Records = contextvars.ContextVar("backends", default=())
+_fallbacks: _Records = contextvars.ContextVar("fallbacks", default=())
 
 
 @contextlib.contextmanager
-def record_backends() -> Iterator[set[str]]:
-    """Collects the names of the backends that ops run on inside the block."""
-    _records.append(set())
+def _recording(records: _Records) -> Iterator[set[str]]:
+    found: set[str] = set()
+    token = records.set((*records.get(), found))
     try:
-        yield _records[-1]
+        yield found
     finally:
-        _records.pop()
+        records.reset(token)
+
+
+def _note(records: _Records, entry: str) -> None:
+    for record in records.get():
+        record.add(entry)
+
+
+def record_backends() -> contextlib.AbstractContextManager[set[str]]:
+    """Collects the names of the backends that this thread's ops run on inside the block."""
+    return _recording(_backends)
+
+
+def record_fallbacks() -> contextlib.AbstractContextManager[set[str]]:
+    """Collects the reasons why `auto` had to take the reference inside the block."""
+    return _recording(_fallbacks)
 
 
 @functools.cache
@@ -40,6 +58,8 @@ def _obstacle(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...]) -> str | No
             return "Triton is not installed"
         if not x.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
             return f"it needs a CUDA device, and the tensors are on {x.device}"
+        if x.is_cuda and torch.version.hip:
+            return "it needs an NVIDIA GPU"
         if x.is_cuda and torch.cuda.get_device_capability(x.device) < (8, 0):
             return "it needs a GPU of compute capability 8.0 or later"
     return None if x.dtype in dtypes else f"it does not take {x.dtype}"
@@ -55,9 +75,9 @@ def choose(
     if name != "reference" and (reason := obstacle or _obstacle(name, x, dtypes)):
         if backend != "auto":
             raise InputError(f"the {backend} backend cannot run: {reason}; use backend auto")
+        _note(_fallbacks, reason)
         name = "reference"
-    for record in _records:
-        record.add(name)
+    _note(_backends, name)
     return name
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import os
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastlife.errors import InputError
+from fastlife.training.launch import is_launched
 
 T = TypeVar("T")
 _alone = contextvars.ContextVar("alone", default=False)
@@ -41,7 +41,7 @@ def rank() -> int:
 @contextlib.contextmanager
 def launched(device: torch.device) -> Iterator[None]:
     """Joins the group that torchrun describes in the environment, if there is one."""
-    if "WORLD_SIZE" not in os.environ or dist.is_initialized():
+    if not is_launched() or dist.is_initialized():
         yield
         return
     if device.type == "cuda":
@@ -49,6 +49,10 @@ def launched(device: torch.device) -> Iterator[None]:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield
+    except BaseException:
+        if device.type == "cuda" and dist.group.WORLD is not None:
+            dist.group.WORLD.abort()  # the other ranks may never join the collectives that this one has queued
+        raise
     finally:
         dist.destroy_process_group()
 
@@ -79,3 +83,22 @@ def gather(value: T) -> list[T]:
 def agreed(value: T) -> T:
     """The first rank's value."""
     return gather(value)[0]
+
+
+def require_same(value: object, problem: str) -> None:
+    """Refuses, on every rank, a value that differs between ranks. `problem` says what that means, and the cure."""
+    values = gather(value)
+    if differing := [number for number, other in enumerate(values) if other != values[0]]:
+        raise InputError(f"ranks 0 and {differing[0]} {problem}")
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Around work without collectives: one rank's error is raised on all, so that none is left waiting for it."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        gather(f"rank {rank()}: {error}")
+        raise
+    for message in filter(None, gather("")):
+        raise InputError(message)

@@ -79,12 +79,16 @@ class Stepper:
             with torch.enable_grad(), torch.autocast("cuda", torch.bfloat16, half, cache_enabled=False):
                 return {name: loss.detach() for name, loss in job.step().items()}
 
-        self.step = Captured(step, self.device) if cuda and job.capturable else step
+        self.step = Captured(step, self.device, job.capturable) if cuda else step
 
     def __call__(self, number: int) -> Losses:
         draws.reseed(self.device, self.key, number)
         self.knobs.copy_(self.table[number])
         return self.step()
+
+    def close(self) -> None:
+        if isinstance(self.step, Captured):
+            self.step.close()
 
 
 def train(stepper: Stepper, journal: Journal, report_every: int) -> Iterator[tuple[int, dict[str, float]]]:
