@@ -1,4 +1,6 @@
+import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -54,3 +56,20 @@ def data():
     if "FASTLIFE_DATA" not in os.environ:
         pytest.skip("FASTLIFE_DATA does not name a folder of real data")
     return Path(os.environ["FASTLIFE_DATA"])
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    from fastlife.cli import main
+
+    def call(*arguments):
+        """What the command printed, parsed if it is JSON; or its error. `call.said` is its standard error."""
+        monkeypatch.setattr(sys, "argv", ["fastlife", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed, call.said = capsys.readouterr()
+        if stop.value.code:
+            return stop.value.code if isinstance(stop.value.code, str) else call.said
+        return json.loads(printed) if "--json" in arguments else printed
+
+    return call

@@ -11,31 +11,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from fastlife.cli import main
 from fastlife.config import read_toml
 from helpers import TINY, python, tasks
 
 CLASSES = {"T-shirt": "=1+1", "Trouser": "<script>[red]x\x1b[2J", "Sandal": "007", "Sneaker": "größer, 猫"}
 TOML = "".join(f"{name} = {value}\n" for name, value in TINY.items()) + "steps = 30\ndevice = 'cpu'\n"
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def call(*arguments):
-        """What the command printed, parsed if it is JSON; or its error."""
-        monkeypatch.setattr(sys, "argv", ["fastlife", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        printed = capsys.readouterr()
-        return (
-            (stop.value.code if isinstance(stop.value.code, str) else printed.err)
-            if stop.value.code
-            else json.loads(printed.out)
-            if "--json" in arguments
-            else printed.out
-        )
-
-    return call
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +89,7 @@ def test_pictures(cli, tmp_path, arguments, cells):
 def test_translate_undo_and_export(cli, tmp_path):
     run = tmp_path / "run"
     for _ in range(2):
-        cli("learn", run, "june", "--method", "gmm", "--targets", "june", "--config", "tiny.toml", "--steps", 2)
+        cli("learn", run, "june", "--method", "gmm", "--targets", "june", "--config", "tiny.toml", "--again")
     assert cli("undo", run) == "took back june\n"
     assert cli("status", run, "--json")["experts"] == 1
     assert cli("translate", run, "june", "-o", tmp_path / "t.png").startswith("wrote")

@@ -179,7 +179,7 @@ def test_a_run_holds_no_image_and_does_not_grow_with_the_data(tmp_path, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize("version", [1, 2])
 def test_every_format_opens_whole_and_goes_on(tmp_path, version, method):
     shutil.copytree(FIXTURES / f"format-{version}" / method, tmp_path / "run")
     learner, expected = (
@@ -200,36 +200,50 @@ def test_every_format_opens_whole_and_goes_on(tmp_path, version, method):
     np.testing.assert_allclose(fastlife.load(folder.path, device="cpu").encode(images), expected["latent"], atol=1e-4)
 
 
-def test_a_first_task_left_unfinished_in_format_1_resumes(tmp_path):
+def test_a_first_task_left_unfinished_in_format_1_starts_again(tmp_path, sources):
     run = shutil.copytree(FIXTURES / "format-1" / "unfinished", tmp_path / "run")
-    np.savez(tmp_path / "0.npz", x=np.arange(8 * 32 * 32).astype(np.uint8).reshape(8, 32, 32), y=[0, 1] * 4)
-    settings = ["width=2", "student_width=2", "classifier_width=2", "latent=2", "expert_latent=2", "clusters=2"]
-    options = [word for setting in settings for word in ("--set", setting)]
-    result = python(*command(run, [tmp_path / "0.npz"], "--steps", 30, *options))
-    assert (result.returncode, "resuming" in result.stderr) == (0, True)
-    events = [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
-    assert {event["job"] for event in events if event["event"] == "step"} == {"classifier"}
-    assert fastlife.load(run).config.classifier == "reader"
+    assert fastlife.load(run).tasks == []
+    assert python(*command(run, sources[:1], "--steps", 2)).returncode == 0
+    assert [task["steps"] for task in fastlife.load(run).tasks] == [2]
+    assert not list(run.glob("progress-*"))
+
+
+LAUNCHER = (
+    "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+)
+
+
+def on_two_processes(*arguments):
+    return python(*LAUNCHER.split(), *arguments, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ("other images", "error: ranks 0 and 1 hold different images as task.npz"),
+        ("no source", "error: rank 1: task.npz does not exist"),
+        ("the same images", "error: ranks 0 and 1 do not share run"),
+    ],
+)
+def test_ranks_that_see_different_files_are_refused(tmp_path, sources, second, message):
+    for rank, source in enumerate(
+        [sources[0], {"other images": sources[1], "the same images": sources[0]}.get(second)]
+    ):
+        (tmp_path / str(rank)).mkdir()
+        if source:
+            shutil.copy(source, tmp_path / str(rank) / "task.npz")
+    script = tmp_path / "apart.py"
+    script.write_text(f"import os; from fastlife.cli import main; os.chdir('{tmp_path}/' + os.environ['RANK']); main()")
+    result = on_two_processes(script, *command("run", ["task.npz"], "--steps", 2)[2:])
+    assert result.returncode
+    assert message in result.stderr
+    assert RunFolder(tmp_path / "0" / "run").origin() is None
 
 
 def on_one_and_two_processes(tmp_path, sources, *options):
     options = [*options, "--steps", 6, "--set", "batch=32", "--set", "student_batch=32", "--json"]
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        2,
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-    ]
     one = python(*command(tmp_path / "one", sources, *options))
-    two = python(
-        *launcher, *command(tmp_path / "two", sources, *options), env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    )
+    two = on_two_processes(*command(tmp_path / "two", sources, *options))
     assert two.returncode == 0, two.stderr
     first, second = (json.loads(result.stdout)["tasks"] for result in (one, two))
     assert [task["decision"] for task in second] == ["expand", "expand"]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,18 +16,15 @@ from fastlife.cli.output import answer, printable, progress, table
 from fastlife.errors import InputError
 from fastlife.runs import RunFolder
 from fastlife.runs.folder import LOG
-from fastlife.runs.migrations import former_defaults
 from fastlife.runs.summary import explain, summary
+from fastlife.training.launch import is_first
 
 
 def _config(folder: RunFolder, given: dict[str, Any]) -> settings.Config:
     """A run that has learnt nothing yet takes any settings."""
-    saved = folder.manifest()["current"]["learner"]["config"] if folder.exists() else {}
     if folder.origin() is None:
-        wanted = settings.configure(**given)
-        if saved != dataclasses.asdict(wanted) | former_defaults(wanted.preset) | given:
-            return wanted  # otherwise this is the command that left a first task unfinished in format 1
-    return settings.continued(saved, given, folder.path)
+        return settings.configure(**given)
+    return settings.continued(folder.manifest()["current"]["learner"]["config"], given, folder.path)
 
 
 def learn(
@@ -47,6 +45,7 @@ def learn(
     withhold: Annotated[
         list[str] | None, Option(metavar="LABEL", help="Do not replay this label; repeat for more.")
     ] = None,
+    again: Annotated[bool, Option("--again", help="Learn a source even if the run has learnt it already.")] = False,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also log to RUN/tensorboard.")] = False,
     checkpoint_seconds: Annotated[float, Option(min=0, max=60, help="Time between checkpoints.")] = 30,
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.  [default: auto]")] = None,
@@ -55,7 +54,7 @@ def learn(
 ) -> None:
     """Create RUN or continue it. Each source is one task; for cgkd they form one stream.
 
-    After an interruption, the same command resumes.
+    After an interruption, the same command resumes. A source that the run has learnt already is passed over.
     """
     flags = {"method": method, "size": size, "channels": channels, "seed": seed, "preset": preset}
     flags |= {"labels": labels or None, "steps": steps, "device": device, "backend": backend}
@@ -67,39 +66,45 @@ def learn(
     if targets and len(targets) != len(sources):
         raise InputError(f"there are {len(sources)} sources and {len(targets)} --targets; give one for each source")
 
-    from fastlife.data.images import join
-    from fastlife.methods.learner import Session
-    from fastlife.methods.resumable import learn_into, require_learnable
-    from fastlife.training import distributed, logs
+    first = is_first()
+    with _reporting_interruption(run), contextlib.ExitStack() as stack:
+        if locked := first and folder.path.exists():  # a new folder is made only once the sources have been read
+            stack.enter_context(folder.locked(create=True))
+            stack.enter_context(folder.announcing(" + ".join(sources)))
 
-    learner = fastlife.create(device=call.device, backend=call.backend, **dataclasses.asdict(wanted))
-    with distributed.launched(learner.device), contextlib.ExitStack() as stack:
-        first = distributed.rank() == 0
-        if locked := first and run.exists():  # a new folder is made only once the sources have been read
-            stack.enter_context(folder.locked(create=True))
+        from fastlife.methods.learner import Session
+        from fastlife.methods.resumable import learn_into, require_learnable
+        from fastlife.training import distributed, logs
+
+        learner = fastlife.create(device=call.device, backend=call.backend, **dataclasses.asdict(wanted))
+        stack.enter_context(distributed.launched(learner.device))
+        distributed.require_same(folder.origin(), f"do not share {run}; put the run where every process sees it")
         show, tasks = stack.enter_context(progress(first)), []
-        for source, paired in zip(sources, targets or [None] * len(sources), strict=True):  # type: ignore[list-item]
-            show({"event": "busy", "name": f"reading {source}"})
-            tasks.append(learner.reader.read(source, call.labels or None, targets=paired))
-        require_learnable(learner, tasks)
-        if wanted.method == "cgkd" and len(tasks) > 1:
-            tasks = [join(tasks, " + ".join(sources))]
-        if first and not locked:
-            stack.enter_context(folder.locked(create=True))
+        with distributed.failing_together():
+            for source, paired in zip(sources, targets or [None] * len(sources), strict=True):  # type: ignore[list-item]
+                show({"event": "busy", "name": f"reading {source}"})
+                tasks.append(learner.reader.read(source, call.labels or None, targets=paired))
+            require_learnable(learner, tasks)
+            if first and not locked:
+                stack.enter_context(folder.locked(create=True))
         if distributed.agreed(folder.origin()):
             kept = {name: value for name, value in dataclasses.asdict(wanted).items() if name != "features"}
             learner = fastlife.load(run, device=call.device, backend=call.backend, **kept)
         callbacks: list[Any] = [show, logs.JsonLines(folder.path / LOG)] if first else []
         callbacks += [logs.TensorBoard(folder.path / "tensorboard")] if first and tensorboard else []
-        try:
-            records = learn_into(
-                folder, learner, tasks, Session(call.steps or None, withhold or (), callbacks), checkpoint_seconds
-            )
-        except KeyboardInterrupt:
-            print(f"interrupted; {printable(run)} is intact, and the same command resumes", file=sys.stderr)
-            raise Exit(130) from None
+        session = Session(call.steps or None, withhold or (), callbacks)
+        records = learn_into(folder, learner, tasks, session, checkpoint_seconds, again)
     if first:
-        answer(summary(folder), as_json, *_task_table(records))
+        answer(summary(folder), as_json, *_task_table(records) if records else [f"{run} has nothing new to learn"])
+
+
+@contextlib.contextmanager
+def _reporting_interruption(run: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(f"interrupted; {printable(run)} is intact, and the same command resumes", file=sys.stderr)
+        raise Exit(130) from None
 
 
 def _task_table(tasks: list[dict[str, Any]]) -> list[str]:
@@ -151,7 +156,10 @@ def status(run: options.Run, as_json: options.Json = False) -> None:
 
 
 def undo(run: options.Run, as_json: options.Json = False) -> None:
-    """Take back the last task. A run keeps one earlier state, so this works once after each task."""
+    """Drop an unfinished task, or else take back the last one.
+
+    A run keeps one earlier state, so this works once after each task.
+    """
     with RunFolder(run).locked() as folder:
         names = folder.undo()
     answer({"undone": names}, as_json, f"took back {', '.join(dict.fromkeys(names))}")

@@ -1,5 +1,6 @@
 """A set of images at the run's size, with their labels and names."""
 
+import functools
 import hashlib
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -39,12 +40,26 @@ class Images:
         """At most `count` images in random order."""
         return self[np.random.default_rng(seed).permutation(len(self))[:count]]
 
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(repr(self.labels).encode())
-        for array in (self.pixels, self.targets):
-            if array is not None:
-                digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()
+    @functools.cached_property
+    def digests(self) -> list[bytes]:
+        """A hash of each image's pixels."""
+        return _digests(self.pixels)
+
+    def fingerprint(self, ordered: bool = False, bare: bool = False) -> str:
+        """One hash of the content, whatever its names. With `bare`, labels and targets do not count."""
+        rows = self.digests
+        if self.labels is not None and not bare:
+            rows = [
+                row + ascii(None if label is None else str(label)).encode()
+                for row, label in zip(rows, self.labels, strict=True)
+            ]
+        if self.targets is not None and not bare:
+            rows = [row + target for row, target in zip(rows, _digests(self.targets), strict=True)]
+        return hashlib.sha256(b"".join([b"in order", *rows] if ordered else sorted(rows))).hexdigest()
+
+
+def _digests(pixels: Array) -> list[bytes]:
+    return [hashlib.sha256(image.tobytes()).digest() for image in np.asarray(pixels)]
 
 
 def join(parts: Iterable[Images], name: str | None = None) -> Images:

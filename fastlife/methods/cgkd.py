@@ -19,6 +19,8 @@ LONG_RUN, BURST = 1024, 10.0  # images; the most that the threshold is raised fo
 
 
 class Cgkd(Dts):
+    streams = True
+
     def take(self, source: Source, labels: Any, targets: Source, name: str | None, session: Session) -> Record:
         """Continues the stream. An iterable is read as it is learnt, in constant memory, and may be endless.
 
@@ -39,7 +41,9 @@ class Cgkd(Dts):
     def run(self, images: Images, session: Session) -> Record:
         self.require_suitable(images)
         batches = (images[start : start + WINDOW] for start in range(session.journal.position, len(images), WINDOW))
-        return self.stream(batches, images.name, len(images), session)
+        record = self.stream(batches, images.name, len(images), session)
+        self.note_learnt(images, len(images))
+        return record
 
     def stream(self, batches: Iterable[Images], name: str, length: int | None, session: Session) -> Record:
         c, position = self.config, session.journal.position

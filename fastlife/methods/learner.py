@@ -49,7 +49,15 @@ class Session:
                 callback({"event": event, **details})
 
 
+def require_same_images(images: Images) -> None:
+    if distributed.world() > 1:
+        content = images.fingerprint(ordered=True)
+        distributed.require_same(content, f"hold different images as {images.name}; give every process the same")
+
+
 class Learner(Model):
+    streams = False  # whether the sources of one command form one stream
+
     def __init__(self, config: Config, device: str, backend: str, own_features: Extractor | None) -> None:
         rules.require_rule(config.rule)
         super().__init__(config, device, backend, own_features)
@@ -101,6 +109,7 @@ class Learner(Model):
             self.tasks.append(record)
             self.teach(self.lesson(images, domain, session), steps, "decay", record, session)
             self.conclude(record)
+            self.note_learnt(images, len(images))
         session.emit("task", **record)
         return record
 
@@ -118,6 +127,7 @@ class Learner(Model):
 
     def admit(self, images: Images, session: Session) -> tuple[Record, int]:
         """Finds the images a domain, new or known, and adds them to its signature."""
+        require_same_images(images)
         if self.config.rule in rules.ON_FEATURES:
             self.pin_features()
         start, check = time.perf_counter(), self.comparison(images)

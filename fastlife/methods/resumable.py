@@ -13,25 +13,53 @@ from typing import Any
 
 from torch import Tensor
 
-from fastlife.data.images import Images
-from fastlife.methods.learner import Learner, Record, Session
+from fastlife.data.images import Images, join
+from fastlife.errors import InputError
+from fastlife.methods.learner import Learner, Record, Session, require_same_images
 from fastlife.runs import RunFolder
-from fastlife.runs.migrations import spelt
 from fastlife.training import distributed
 from fastlife.training.loop import Job, Journal
 
 CHECKPOINT_SECONDS = 30.0
 log = logging.getLogger("fastlife")
+Pending = dict[str, Any]  # an unfinished command, as docs/run-format.md describes it
+
+
+@dataclasses.dataclass
+class Work:
+    """The sources of one command, and how many images at the start of each the run had learnt before it."""
+
+    sources: Sequence[Images]
+    skipped: list[int]
+
+    def tasks(self, as_stream: bool) -> list[Images]:
+        pairs = zip(self.sources, self.skipped, strict=True)
+        rest = [images[count:] if count else images for images, count in pairs if count < len(images)]
+        return [join(rest, " + ".join(images.name for images in rest))] if as_stream and len(rest) > 1 else rest
+
+    def note_stream(self, learner: Learner, position: int) -> None:
+        """Tells the learner how far into each source the stream has come."""
+        for images, skipped in zip(self.sources, self.skipped, strict=True):
+            count = min(position, len(images) - skipped)
+            if count:
+                learner.note_learnt(images, skipped + count)
+            position -= count
 
 
 class RunJournal(Journal):
     """Only the first rank writes."""
 
-    def __init__(self, folder: RunFolder, learner: Learner, pending: dict[str, Any], interval: float) -> None:
-        self.folder, self.learner, self.pending, self.interval = folder, learner, pending, interval
-        self.writes, self.position = distributed.rank() == 0, pending["position"]
-        self.saved = folder.tensors(pending["progress"]) if pending["progress"] else {}
-        self.saved_steps = pending["progress"]["steps"] if pending["progress"] else []
+    def __init__(self, folder: RunFolder, learner: Learner, work: Work, pending: Pending, interval: float) -> None:
+        self.folder, self.learner, self.work, self.interval = folder, learner, work, interval
+        self.pending, self.position = pending, pending["position"]
+        self.writes = distributed.rank() == 0
+        self.saved: dict[str, Tensor] = {}
+        self.saved_steps: list[int] = []
+        if progress := pending["progress"]:
+            try:
+                self.saved, self.saved_steps = folder.tensors(progress), progress["steps"]
+            except InputError:
+                log.warning("the checkpoint of %s is damaged, so that task starts again", pending["name"])
         self._start_lesson()
 
     def _start_lesson(self) -> None:
@@ -57,9 +85,17 @@ class RunJournal(Journal):
             self.due = time.monotonic() + self.interval
 
     def commit(self, position: int) -> None:
+        self.work.note_stream(self.learner, position)
         self.save(self.pending | {"position": position})
 
-    def save(self, pending: dict[str, Any] | None) -> None:
+    def begin(self) -> None:
+        """Records the command, so that `undo` knows what is unfinished."""
+        if self.writes and self.learner.tasks:
+            self.folder.update(pending=self.pending)
+        elif self.writes:
+            self.folder.write(*self.learner.snapshot(), self.pending, undoable=False)
+
+    def save(self, pending: Pending | None) -> None:
         """A stream's later chunks leave `undo` pointing at its start."""
         undoable = not self.pending["position"]
         self.pending, self.saved, self.saved_steps = (pending or self.pending) | {"progress": None}, {}, []
@@ -76,31 +112,73 @@ def require_learnable(learner: Learner, tasks: Sequence[Images]) -> None:
         learner.comparison(images)
 
 
+def _already_learnt(learner: Learner, sources: Sequence[Images]) -> list[int]:
+    """How many images at the start of each source to pass over. Says which."""
+    counts, seen = [], set()
+    for images in sources:
+        counts.append(len(images) if images.fingerprint() in seen else learner.count_learnt(images))
+        seen.add(images.fingerprint())
+        if counts[-1] and distributed.rank() == 0:
+            which = "its images" if counts[-1] == len(images) else f"its first {counts[-1]} images"
+            log.warning("%s: passing over %s, which are already learnt; --again repeats them", images.name, which)
+    return counts
+
+
+def _resumed(left: Pending | None, command: Pending, names: list[str]) -> Pending | None:
+    """What is left of this command, if it is the one that was left unfinished."""
+    if left is None:
+        return None
+    if left["command"] is None:  # an earlier format says only where it stopped
+        stopped_here = names[left["task"] :][:1] == [left["name"]]
+        return command | {key: left[key] for key in ("name", "task", "position")} if stopped_here else None
+    return left if left["command"] == command["command"] else None
+
+
 def learn_into(
-    folder: RunFolder, learner: Learner, tasks: Sequence[Images], session: Session, interval: float = CHECKPOINT_SECONDS
+    folder: RunFolder,
+    learner: Learner,
+    sources: Sequence[Images],
+    session: Session,
+    interval: float = CHECKPOINT_SECONDS,
+    again: bool = False,
 ) -> list[Record]:
-    """The first rank holds the folder's lock. Returns the records that this added."""
-    data, settings = [images.fingerprint() for images in tasks], spelt(dataclasses.asdict(learner.config))
-    asked = f"[{data}, {session.steps}, {list(session.withhold)}, {settings}]"
-    fresh: dict[str, Any] = {
-        "command": hashlib.sha256(asked.encode()).hexdigest(),
+    """The first rank holds the folder's lock. Returns the records that this added.
+
+    Sources that the run has learnt are passed over, unless `again`.
+    """
+    for images in sources:
+        require_same_images(images)
+    contents = [images.fingerprint(ordered=True) for images in sources]
+    settings = dataclasses.asdict(learner.config) | {"features": None}  # its tag may be added, and it cannot change
+    asked = [contents, again, session.steps, list(session.withhold), settings]
+    command: Pending = {
+        "command": hashlib.sha256(repr(asked).encode()).hexdigest(),
+        "skipped": [0] * len(sources),
         "task": 0,
         "position": 0,
         "progress": None,
     }
-    pending = folder.manifest()["pending"] if folder.exists() else None
-    if pending and pending["command"] != fresh["command"]:
-        log.warning(
-            "%s was left unfinished; going on from the last finished state without the rest of it", pending["name"]
-        )
-        pending = None
-    elif pending:
+    names = [images.name for images in sources]
+    left = distributed.agreed(folder.manifest()["pending"] if folder.exists() else None)
+    pending = _resumed(left, command, [" + ".join(names)] if learner.streams else names)
+    if pending is None and not again:
+        command["skipped"] = _already_learnt(learner, sources)
+    work = Work(sources, (pending or command)["skipped"])
+    tasks = work.tasks(learner.streams)
+    if not tasks:
+        return []
+    if pending:
         log.info("resuming %s", pending["name"])
-    pending = pending or fresh | {"name": tasks[0].name}
-    journal, known = RunJournal(folder, learner, pending, interval), len(learner.tasks)
-    if distributed.agreed(not learner.tasks and not pending["progress"]):  # all have read before the first writes
-        journal.save(pending)
+    elif left:
+        log.warning("%s was left unfinished; going on from the last finished state", left["name"])
+    pending = pending or command | {"name": tasks[0].name}
+
+    journal, known = RunJournal(folder, learner, work, pending, interval), len(learner.tasks)
+    with distributed.failing_together():
+        journal.begin()
+    distributed.require_same(folder.exists(), f"do not share {folder.path}; put the run where every process sees it")
     for number in range(pending["task"], len(tasks)):
         learner.run(tasks[number], dataclasses.replace(session, journal=journal))
-        journal.save(fresh | {"task": number + 1, "name": tasks[number + 1].name} if number + 1 < len(tasks) else None)
+        following = number + 1
+        journal.save(pending | {"task": following, "name": tasks[following].name} if following < len(tasks) else None)
     return learner.tasks[known:]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fastlife.config import Config
 from fastlife.data import Reader
-from fastlife.data.images import Label
+from fastlife.data.images import Images, Label
 from fastlife.errors import InputError
 from fastlife.ops import backends
 from fastlife.parts import features
@@ -54,6 +54,7 @@ class State:
     def _reset(self) -> None:
         self.labels: list[Label] = []
         self.tasks: list[dict[str, Any]] = []
+        self.sources: dict[str, int] = {}  # by fingerprint, how many of a source's images have been learnt
         self.lessons = 0  # tasks or chunks learnt; it keys the random numbers
         self.optimiser_states: dict[str, dict[str, Tensor]] = {}
         with self.seeded("start"):
@@ -81,6 +82,16 @@ class State:
         for domain in self.teacher.domains:
             domain.signature = {pinned if key == name else key: moments for key, moments in domain.signature.items()}
 
+    def note_learnt(self, images: Images, count: int) -> None:
+        """Records that the first `count` of these images have been learnt."""
+        if count < len(images):
+            self.sources[images.fingerprint(ordered=True)] = count
+        else:
+            self.sources |= dict.fromkeys([images.fingerprint(), images.fingerprint(bare=True)], count)
+
+    def count_learnt(self, images: Images) -> int:
+        return self.sources.get(images.fingerprint()) or self.sources.get(images.fingerprint(ordered=True), 0)
+
     def grow(self) -> None:
         """Gives every head a place for each expert and label."""
         self.student.grow(len(self.teacher.domains), len(self.labels))
@@ -96,6 +107,7 @@ class State:
             "config": dataclasses.asdict(self.config),
             "labels": self.labels,
             "tasks": self.tasks,
+            "sources": self.sources,
             "lessons": self.lessons,
             "teacher": self.teacher.describe(),
             "parameters": {
@@ -112,6 +124,7 @@ class State:
         self._reset()
         self.config = dataclasses.replace(self.config, features=description["config"]["features"])
         self.labels, self.tasks, self.lessons = description["labels"], description["tasks"], description["lessons"]
+        self.sources = description["sources"]
         with self.seeded("restore"):
             self.teacher.rebuild(description["teacher"], _under("signatures/", tensors), self.student.decoder)
             self.grow()

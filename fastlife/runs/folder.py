@@ -19,8 +19,8 @@ from fastlife.runs.migrations import migrated
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 2
-MANIFEST, LOCK, LOG = "run.json", ".lock", "log.jsonl"
+FORMAT = 3
+MANIFEST, LOCK, LOG, NOTICE = "run.json", ".lock", "log.jsonl", ".learning"
 _OURS = re.compile(r"(state|progress)-[0-9a-f]{16}\.safetensors|\.partial")
 Json = dict[str, Any]
 
@@ -117,6 +117,28 @@ class RunFolder:
         finally:
             lock.release()
 
+    @contextlib.contextmanager
+    def announcing(self, name: str) -> Iterator[None]:
+        """Around the start of a command, before the manifest can describe it. If the command is killed or
+        interrupted there, `undo` drops it rather than the finished task before it."""
+        if self.exists():
+            self._put(NOTICE, json.dumps(name).encode())
+        try:
+            yield
+        except Exception:
+            (self.path / NOTICE).unlink(missing_ok=True)
+            raise
+        (self.path / NOTICE).unlink(missing_ok=True)
+
+    def unfinished(self) -> str | None:
+        """The name of what the last command left unfinished."""
+        if pending := self.manifest()["pending"]:
+            return str(pending["name"])
+        try:
+            return str(json.loads((self.path / NOTICE).read_bytes()))
+        except FileNotFoundError:
+            return None
+
     def _leftover(self, file: Path) -> bool:
         """Whether a run that was killed before its first manifest can have left this. It has one state at most."""
         if file.name.startswith("state-") and _OURS.fullmatch(file.name):
@@ -155,7 +177,7 @@ class RunFolder:
         entries = body["current"], body["previous"], (body["pending"] or {}).get("progress")
         named = {entry["file"] for entry in entries if entry}
         for file in self.path.iterdir():
-            if file.name == ".starting" or (_OURS.fullmatch(file.name) and file.name not in named):
+            if file.name in (".starting", NOTICE) or (_OURS.fullmatch(file.name) and file.name not in named):
                 file.unlink()
 
     def write(
@@ -164,7 +186,7 @@ class RunFolder:
         """Makes this the current state and returns its origin. With `undoable`, `undo` brings back the one before."""
         current = self.store("state", tensors) | {"learner": description}
         before = self.manifest()["current"] if self.exists() else None
-        changed = before is not None and before["sha256"] != current["sha256"]
+        changed = before is not None and before["learner"]["lessons"] != description["lessons"]
         self.update(current=current, pending=pending, **{"previous": before} if undoable and changed else {})
         return str(current["sha256"])
 
@@ -172,9 +194,9 @@ class RunFolder:
         """Takes back the unfinished task if there is one, and otherwise the last. Returns their names."""
         manifest = self.manifest()
         pending, previous = manifest["pending"], manifest["previous"]
-        if pending and pending["progress"] and not pending["position"]:
+        if (name := self.unfinished()) is not None and not (pending and pending["position"]):
             self.update(pending=None)
-            return [f"{pending['name']} (unfinished)"]
+            return [f"{name} (unfinished)"]
         if previous is None:
             raise InputError(f"{self.path} has nothing to undo; a run keeps only the state before its last task")
         self.contents(previous)

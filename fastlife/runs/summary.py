@@ -26,7 +26,7 @@ def explain(decision: Mapping[str, Any]) -> str:
 
 def summary(folder: RunFolder) -> dict[str, Any]:
     manifest = folder.manifest()
-    learner, pending = manifest["current"]["learner"], manifest["pending"]
+    learner = manifest["current"]["learner"]
     return {
         "method": learner["config"]["method"],
         "experts": len(learner["teacher"]["experts"]),
@@ -34,7 +34,7 @@ def summary(folder: RunFolder) -> dict[str, Any]:
         "labels": learner["labels"],
         "parameters": learner["parameters"],
         "bytes": sum(file.stat().st_size for file in folder.path.glob("[!.]*") if file.is_file()),
-        "unfinished": pending and pending["name"],
+        "unfinished": folder.unfinished(),
         "can_undo": manifest["previous"] is not None,
         "format": manifest["format"],
         "config": learner["config"],
