@@ -169,7 +169,7 @@ def test_quick_commands_import_nothing_heavy(arguments):
 
 def test_completion():
     environment = os.environ | {"_FASTLIFE_COMPLETE": "complete_bash", "COMP_WORDS": "fastlife re", "COMP_CWORD": "1"}
-    assert python("-m", "fastlife", env=environment).stdout.split() == ["reconstruct", "report"]
+    assert python("-m", "fastlife", env=environment).stdout.split() == ["recover", "reconstruct", "report"]
 
 
 def test_a_terminal_gets_progress(tmp_path):

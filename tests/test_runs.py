@@ -280,3 +280,48 @@ def test_a_share_that_cannot_sync_a_folder(tmp_path, monkeypatch, code):
     learner = taught(count=1)
     learner.save(tmp_path)
     assert same_weights(learner, fastlife.load(tmp_path))
+
+
+def damage(file, how):
+    if how == "missing":
+        file.unlink()
+    else:
+        file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+
+
+@pytest.fixture
+def two_states(tmp_path):
+    """A run's learner before and after its last task."""
+    learner = taught(count=1)
+    learner.save(tmp_path)
+    before = fastlife.load(tmp_path)
+    learner.learn(tasks()[1][:300], True, 2)
+    learner.save(tmp_path)
+    return before, learner
+
+
+@pytest.mark.parametrize("how", ["missing", "cut short"])
+def test_a_lost_manifest_is_recovered_from_the_states(cli, tmp_path, two_states, how):
+    assert "nothing to recover" in cli("recover", tmp_path)
+    damage(tmp_path / "run.json", how)
+    assert "fastlife recover" in cli("status", tmp_path)
+    assert cli("recover", tmp_path).startswith("recovered")
+    assert same_weights(two_states[1], fastlife.load(tmp_path))
+    assert fastlife.load(tmp_path).snapshot()[0] == two_states[1].snapshot()[0]
+    cli("undo", tmp_path)
+    assert same_weights(two_states[0], fastlife.load(tmp_path))
+
+
+@pytest.mark.parametrize("how", ["missing", "cut short"])
+def test_status_fails_on_a_damaged_state_and_recovery_goes_back(cli, tmp_path, two_states, how):
+    name = RunFolder(tmp_path).manifest()["current"]["file"]
+    damage(tmp_path / name, how)
+    assert cli("status", tmp_path).startswith(f"error: {tmp_path / name} is missing or fails its checksum")
+    assert cli("recover", tmp_path, "--json")["set_aside"] == [f"{name}.old"] * (how == "cut short")
+    assert same_weights(two_states[0], fastlife.load(tmp_path))
+
+
+def test_saving_again_keeps_the_state_for_undo(cli, tmp_path, two_states):
+    fastlife.load(tmp_path, learning_rate=0.1).save(tmp_path)
+    cli("undo", tmp_path)
+    assert same_weights(two_states[0], fastlife.load(tmp_path))

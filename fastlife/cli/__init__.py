@@ -18,7 +18,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    demo.demo, learning.learn, learning.check, learning.status, learning.undo, measuring.eval_, measuring.predict,
+    demo.demo, learning.learn, learning.check, learning.status, learning.undo, learning.recover,
+    measuring.eval_, measuring.predict,
     pictures.sample, pictures.reconstruct, pictures.interpolate, pictures.traverse, pictures.translate,
     measuring.report, measuring.export, measuring.distance, measuring.bench,
 ):  # fmt: skip

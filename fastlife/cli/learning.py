@@ -14,7 +14,7 @@ from fastlife import config as settings
 from fastlife.cli import options
 from fastlife.cli.output import answer, printable, progress, table
 from fastlife.errors import InputError
-from fastlife.runs import RunFolder
+from fastlife.runs import RunFolder, recovery
 from fastlife.runs.folder import LOG
 from fastlife.runs.summary import explain, summary
 from fastlife.training.launch import is_first
@@ -163,3 +163,11 @@ def undo(run: options.Run, as_json: options.Json = False) -> None:
     with RunFolder(run).locked() as folder:
         names = folder.undo()
     answer({"undone": names}, as_json, f"took back {', '.join(dict.fromkeys(names))}")
+
+
+def recover(run: options.Run, as_json: options.Json = False) -> None:
+    """Mend a run whose run.json or newest state is damaged, from the states that are whole. Deletes no state."""
+    aside = recovery.recover(RunFolder(run))
+    tasks = summary(RunFolder(run))["tasks"]
+    lines = [f"recovered {run} with these tasks:", *_task_table(tasks), *(f"set aside {name}" for name in aside)]
+    answer({"tasks": tasks, "set_aside": aside}, as_json, *lines)

@@ -50,12 +50,18 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.path / MANIFEST).is_file()
 
+    def state_files(self) -> list[Path]:
+        return [file for file in self.path.glob("state-*") if _OURS.fullmatch(file.name)]
+
     def manifest(self) -> Json:
         """`current` and `previous` are saved states or None. `pending` describes an unfinished command."""
         file = self.path / MANIFEST
         if not self.exists():
-            raise InputError(f"{self.path} is not a fastlife run; make one with fastlife learn")
-        damaged = InputError(f"{file} is damaged, or is not fastlife's; restore the run from a backup")
+            cure = "make one with fastlife learn"
+            if self.state_files() and not (self.path / ".starting").exists():
+                cure = f"its {MANIFEST} is missing, which fastlife recover mends"
+            raise InputError(f"{self.path} is not a fastlife run; {cure}")
+        damaged = InputError(f"{file} is damaged, or is not fastlife's; run fastlife recover on its folder")
         try:
             body = json.loads(file.read_text(encoding="utf-8"))
         except ValueError:
@@ -79,41 +85,63 @@ class RunFolder:
         file = self.path / Path(entry["file"]).name
         data = file.read_bytes() if file.is_file() else b""
         if hashlib.sha256(data).hexdigest() != entry["sha256"]:
-            raise InputError(f"{file} is missing or fails its checksum; restore it from a backup, or run fastlife undo")
+            raise InputError(
+                f"{file} is missing or fails its checksum; restore it from a backup, or run fastlife recover"
+            )
         return data
+
+    def is_whole(self, entry: Json) -> bool:
+        try:
+            self.contents(entry)
+        except InputError:
+            return False
+        return True
 
     def tensors(self, entry: Json) -> "dict[str, Tensor]":
         from safetensors.torch import load
 
         return load(self.contents(entry))
 
+    def verified(self) -> tuple[Json, bytes]:
+        """The manifest, and the contents of its current state."""
+        while True:
+            manifest = self.manifest()
+            try:
+                return manifest, self.contents(manifest["current"])
+            except (InputError, FileNotFoundError):
+                if self.manifest()["current"] == manifest["current"]:  # otherwise a writer moved on meanwhile
+                    raise
+
     def read(self) -> "tuple[Json, dict[str, Tensor], str]":
         """The current state's description, tensors and origin."""
-        while True:
-            current = self.manifest()["current"]
-            try:
-                return current["learner"], self.tensors(current), current["sha256"]
-            except (InputError, FileNotFoundError):
-                if self.manifest()["current"] == current:  # otherwise a writer moved on meanwhile
-                    raise
+        from safetensors.torch import load
+
+        manifest, data = self.verified()
+        return manifest["current"]["learner"], load(data), manifest["current"]["sha256"]
 
     @contextlib.contextmanager
     def locked(self, create: bool = False) -> Iterator["RunFolder"]:
-        """Writing needs this. The system releases the lock when the process ends, however it ends."""
-        import filelock
-
+        """Writing needs this. The folder must be a run or, with `create`, new or empty."""
         if self.exists() or not create:
             self.manifest()
         elif self.path.exists() and not (self.path.is_dir() and all(map(self._leftover, self.path.iterdir()))):
             raise InputError(f"{self.path} exists and is not a fastlife run; name a new or empty folder")
         self.path.mkdir(parents=True, exist_ok=True)
+        with self.lock():
+            yield self
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """The system releases it when the process ends, however it ends."""
+        import filelock
+
         lock = filelock.FileLock(self.path / LOCK)
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
             raise InputError(f"another process is writing to {self.path}; wait until it ends") from None
         try:
-            yield self
+            yield
         finally:
             lock.release()
 
@@ -157,11 +185,11 @@ class RunFolder:
             partial.unlink(missing_ok=True)
         _sync_folder(self.path)
 
-    def store(self, kind: str, tensors: "Mapping[str, Tensor]") -> Json:
+    def store(self, kind: str, tensors: "Mapping[str, Tensor]", metadata: dict[str, str] | None = None) -> Json:
         """Writes a file that nothing names yet, and returns its entry."""
         from safetensors.torch import save
 
-        data = save({name: tensor.cpu() for name, tensor in tensors.items()})
+        data = save({name: tensor.cpu() for name, tensor in tensors.items()}, metadata)
         digest = hashlib.sha256(data).hexdigest()
         entry = {"file": f"{kind}-{digest[:16]}.safetensors", "sha256": digest}
         if not self.exists():
@@ -170,9 +198,12 @@ class RunFolder:
         return entry
 
     def update(self, **changes: Json | None) -> None:
-        """Replaces the manifest, then removes the files that it no longer names."""
         empty = {"current": None, "previous": None, "pending": None}
-        body: Json = (self.manifest() if self.exists() else empty) | changes | {"format": FORMAT}
+        self.replace((self.manifest() if self.exists() else empty) | changes)
+
+    def replace(self, manifest: Json) -> None:
+        """Replaces the manifest, then removes the files that it no longer names."""
+        body: Json = manifest | {"format": FORMAT}
         self._put(MANIFEST, json.dumps(body | {"checksum": _checksum(body)}, indent=1).encode())
         entries = body["current"], body["previous"], (body["pending"] or {}).get("progress")
         named = {entry["file"] for entry in entries if entry}
@@ -184,7 +215,8 @@ class RunFolder:
         self, description: Json, tensors: "Mapping[str, Tensor]", pending: Json | None = None, undoable: bool = True
     ) -> str:
         """Makes this the current state and returns its origin. With `undoable`, `undo` brings back the one before."""
-        current = self.store("state", tensors) | {"learner": description}
+        metadata = {"fastlife": json.dumps({"format": FORMAT, "learner": description})}  # for `recover`
+        current = self.store("state", tensors, metadata) | {"learner": description}
         before = self.manifest()["current"] if self.exists() else None
         changed = before is not None and before["learner"]["lessons"] != description["lessons"]
         self.update(current=current, pending=pending, **{"previous": before} if undoable and changed else {})

@@ -1,4 +1,4 @@
-"""A run's state in numbers and in words, from its manifest alone."""
+"""A run's state in numbers and in words, without PyTorch."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +25,7 @@ def explain(decision: Mapping[str, Any]) -> str:
 
 
 def summary(folder: RunFolder) -> dict[str, Any]:
-    manifest = folder.manifest()
+    manifest = folder.verified()[0]
     learner = manifest["current"]["learner"]
     return {
         "method": learner["config"]["method"],
@@ -35,7 +35,7 @@ def summary(folder: RunFolder) -> dict[str, Any]:
         "parameters": learner["parameters"],
         "bytes": sum(file.stat().st_size for file in folder.path.glob("[!.]*") if file.is_file()),
         "unfinished": folder.unfinished(),
-        "can_undo": manifest["previous"] is not None,
+        "can_undo": manifest["previous"] is not None and folder.is_whole(manifest["previous"]),
         "format": manifest["format"],
         "config": learner["config"],
     }
