@@ -74,7 +74,7 @@ def _describe(learner: Learner, image: Tensor, latent: Tensor) -> graph.Student:
 
 def _prior(learner: Learner) -> dict[str, Any]:
     prior, table = learner.student.prior, learner.teacher.table()
-    weights = prior.probabilities(learner.teacher.weights(), learner.teacher.leaders())
+    weights = prior.probabilities(learner.sampling_weights(), learner.teacher.leaders())
     keep = weights > 0
     modes = prior.mode[keep]
     return {

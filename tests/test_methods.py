@@ -308,3 +308,21 @@ def test_samples_without_a_seed_follow_torchs_state():
     learner = taught(count=1)
     first, second, again = learner.sample(2), learner.sample(2), torch.manual_seed(0) and learner.sample(2)
     assert (torch.equal(first, second), torch.equal(first, again)) == (False, True)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_withholding_lasts_until_the_label_comes_again(method, tmp_path):
+    def replayed(learner):
+        modes = learner.replay(learner.teacher.weights())(2000).modes
+        return {learner.labels[index] for index in learner.teacher.table().label[modes].tolist()}
+
+    learner, (first, second, third) = taught(method, count=1), tasks()
+    learner.learn(second[:300], True, 2, withhold=GROUPS[0])
+    learner.save(tmp_path / "run")
+    learner = fastlife.load(tmp_path / "run", device="cpu")
+    learner.learn(third[:300], True, 2)
+    assert replayed(learner) == {*GROUPS[1], *GROUPS[2]}
+    assert len(learner.sample(2, label="Trouser")) == len(learner.sample(2, expert=0)) == 2
+    assert learner.export(tmp_path / "model")["files"]
+    learner.learn(scenarios.only(first, ["Trouser"]), True, 2)
+    assert replayed(learner) == {"Trouser", *GROUPS[1], *GROUPS[2]}

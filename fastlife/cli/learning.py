@@ -43,7 +43,7 @@ def learn(
     ] = None,
     targets: Annotated[list[str] | None, Option(help="For gmm: a source's paired images; one for each source.")] = None,
     withhold: Annotated[
-        list[str] | None, Option(metavar="LABEL", help="Do not replay this label; repeat for more.")
+        list[str] | None, Option(metavar="LABEL", help="Stop replaying this label; repeat for more.")
     ] = None,
     again: Annotated[bool, Option("--again", help="Learn a source even if the run has learnt it already.")] = False,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also log to RUN/tensorboard.")] = False,

@@ -114,7 +114,7 @@ class Dts(Learner):
         return self.config.expert != "none"
 
     def merge(self, leaving: int, heir: int, record: Record, session: Session) -> None:
-        weights = self.teacher.weights([leaving, heir])
+        weights = self.teacher.weights([leaving, heir], withheld=True)
         replay = self.replay(weights)
         steps = session.steps or self.config.steps_for(
             sum(d.images for d in self.teacher.domains if d.expert in (leaving, heir))

@@ -84,7 +84,8 @@ class Learner(Model):
         """Learns one task and returns its record. If it fails or is interrupted, the learner is as it was before.
 
         `labels` is one class an image, or True for the source's own. `targets` are the paired images of a
-        translation. The labels in `withhold` are not replayed. Each callback gets every event as a dict.
+        translation. The labels in `withhold` are not replayed, now or later, until a task brings them again.
+        Each callback gets every event as a dict.
         """
         return self.take(images, labels, targets, name, Session(steps, withhold, list(callbacks)))
 
@@ -159,10 +160,12 @@ class Learner(Model):
         old = self.teacher.weights()
         new = torch.bincount(modes, minlength=len(old)).double() / len(modes) * (steady or 1)
         old = old if steady is None else old * (1 - steady * (new > 0).double())
-        for mode, weight in zip(self.teacher.modes, (old + new).tolist(), strict=True):
-            mode.weight = weight
-        for label in session.withhold:
-            old *= self.teacher.table().label.cpu() != self.label_index(label)
+        withheld = {self.label_index(label) for label in session.withhold}
+        for row, mode in enumerate(self.teacher.modes):
+            if new[row]:
+                mode.weight, mode.withheld = float(old[row] + new[row]), False
+            if mode.label in withheld:
+                mode.withheld, old[row] = True, 0
         expert = self.teacher.domains[domain].expert
         assert expert is not None
         self.teacher.domains[domain].images += len(images)
@@ -210,7 +213,7 @@ class Learner(Model):
 
     def remembered(self, expert: int, real: Draw | None) -> tuple[Tensor, Tensor, float] | Any:
         """The latents and modes of an expert's images, and the student's error on them. None without any."""
-        if (draw := self.replay(self.teacher.weights([expert])) or real) is None:
+        if (draw := self.replay(self.teacher.weights([expert], withheld=True)) or real) is None:
             return None
         latents, modes, errors = [], [], []
         with self.using():

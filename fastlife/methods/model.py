@@ -132,6 +132,14 @@ class Model(State):
             raise InputError(f"the label {label!r} has not been learnt; the run has {', '.join(names[:20]) or 'none'}")
         return names.index(str(label))
 
+    def sampling_weights(self, expert: int | None = None, label: Label | None = None) -> Tensor:
+        """[modes]. What is withheld from replay is drawn only where it is asked for, or nothing else is left."""
+        experts = self._experts(expert)
+        weights, everything = self.teacher.weights(experts), self.teacher.weights(experts, withheld=True)
+        if label is not None:
+            return everything * (self.teacher.table().label.cpu() == self.label_index(label))
+        return weights if weights.any() else everything
+
     def sample(
         self,
         count: int = 64,
@@ -146,9 +154,7 @@ class Model(State):
         """
         if not 1 <= count <= 10**6:
             raise InputError(f"cannot sample {count} images; ask for 1 to 1,000,000")
-        weights = self.teacher.weights(self._experts(expert))
-        if label is not None:
-            weights *= self.teacher.table().label.cpu() == self.label_index(label)
+        weights = self.sampling_weights(expert, label)
         probabilities = weights if teacher else self.student.prior.probabilities(weights, self.teacher.leaders())
         if not probabilities.any():
             raise InputError(f"expert {expert} has not learnt the label {label!r}; leave one of the two out")

@@ -43,7 +43,8 @@ class SelfReplaying(Dts):
     def remember(self, lesson: Lesson, z: Tensor | None = None, modes: Tensor | None = None) -> None:
         """Fits the prior of the lesson's modes: to these latents, or else to the standard normal."""
         if z is None or modes is None:
-            modes = torch.multinomial(self.teacher.weights([lesson.expert]), 16 * PRIOR_IMAGES, True).to(self.device)
+            weights = self.teacher.weights([lesson.expert], withheld=True)
+            modes = torch.multinomial(weights, 16 * PRIOR_IMAGES, True).to(self.device)
             with distributed.alone():
                 z = self.student.noise(len(modes))
         latents = self.student.conditioned(z, lesson.table.expert[modes], lesson.table.label[modes])

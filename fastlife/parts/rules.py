@@ -90,7 +90,8 @@ class Check:
         """measure(expert, images, modes) on as many generated images of each domain as there are new ones."""
         results = []
         for domain in self.domains:
-            weights = self.teacher.weights() * torch.tensor([mode.domain == domain for mode in self.teacher.modes])
+            own = torch.tensor([mode.domain == domain for mode in self.teacher.modes])
+            weights = self.teacher.weights(withheld=True) * own
             replay, expert = self.teacher.replay(weights, self.backend), self.teacher.domains[domain].expert
             if replay is None or expert is None:
                 raise InputError(f"the rule {self.config.rule} needs experts that generate; use the rule frechet")

@@ -38,6 +38,7 @@ class Mode:
     domain: int
     label: int
     weight: float = 0.0  # in tasks
+    withheld: bool = False  # from replay, until a task brings its label again
 
 
 class Table(NamedTuple):
@@ -129,10 +130,11 @@ class Teacher(nn.Module):
             domain.expert = heir if domain.expert == expert else domain.expert
         del self.experts[str(expert)]
 
-    def weights(self, experts: list[int] | None = None) -> Tensor:
-        """[modes] on the CPU, zero outside `experts`."""
+    def weights(self, experts: list[int] | None = None, withheld: bool = False) -> Tensor:
+        """[modes] on the CPU: zero outside `experts` and, unless `withheld`, for the withheld modes."""
         experts = self.ids if experts is None else experts
-        return torch.tensor([mode.weight * (self.owner(mode) in experts) for mode in self.modes], dtype=torch.float64)
+        wanted = [self.owner(mode) in experts and (withheld or not mode.withheld) for mode in self.modes]
+        return torch.tensor([mode.weight for mode in self.modes], dtype=torch.float64) * torch.tensor(wanted)
 
     def table(self) -> Table:
         columns = [self.owner(mode) or 0 for mode in self.modes], [mode.label for mode in self.modes]
