@@ -248,3 +248,10 @@ def test_a_published_rule_brings_the_features_of_its_threshold(method, rule):
     alone, paper = configure(rule=rule), configure(method=method, preset="paper")
     assert (alone.features, alone.threshold) == (paper.features, paper.threshold)
     assert configure(rule=rule, features="pixels").features == "pixels"
+
+
+@pytest.mark.parametrize("count", [5, 10, 20, 40])
+def test_a_few_more_images_of_a_known_kind_get_no_expert(count):
+    learner, (known, new, _) = taught(count=1, steps=1), tasks("test")
+    assert {learner.check(known.sample(count, seed))["decision"] for seed in range(10)} == {"reuse"}
+    assert {learner.check(new.sample(count, seed))["decision"] for seed in range(10)} == {"expand"}

@@ -15,6 +15,7 @@ from fastlife import ops
 from fastlife.config import Config, unknown
 from fastlife.errors import InputError
 from fastlife.ops import FrechetIndex, Moments, frechet_distance
+from fastlife.ops.frechet import Gaussian
 from fastlife.parts import features
 from fastlife.parts.experts import VaeExpert, generator_input
 from fastlife.parts.student import Student
@@ -24,6 +25,7 @@ from fastlife.training import distributed
 from fastlife_export.preprocess import Array
 
 CAUTION = 1.5  # how many times the expected sampling noise is taken off, so that small sets raise no false alarm
+FEW, SIMULATIONS = 100, 16  # the halves of fewer images understate the noise, so it is simulated too
 
 
 class Decision(TypedDict):
@@ -33,6 +35,14 @@ class Decision(TypedDict):
     experts: list[int]
     threshold: float
     rule: str
+
+
+def simulated_noise(known: Moments, count: int) -> float:
+    """The mean distance from a Gaussian to `count` samples of it."""
+    gaussian, generator = Gaussian(known, "auto"), torch.Generator().manual_seed(0)
+    noise = torch.randn(SIMULATIONS, count, gaussian.factor.shape[1], dtype=torch.float64, generator=generator)
+    sets = gaussian.mean + noise @ gaussian.factor.T
+    return sum(float(gaussian.distance(Gaussian(rows, "auto"))) for rows in sets) / SIMULATIONS
 
 
 class Sample:
@@ -51,7 +61,9 @@ class Sample:
         The noise in a distance goes as 1/n + 1/m, which is 4/n between halves.
         """
         spread = float(self.moments.covariance.trace() + known.covariance.trace()) / 2
-        return max(0.0, distance - CAUTION * self.noise * (1 + self.moments.count / known.count)) / (spread + 1e-9)
+        count = self.moments.count
+        noise = max(self.noise, simulated_noise(known, count)) if count < FEW else self.noise
+        return max(0.0, distance - CAUTION * noise * (1 + count / known.count)) / (spread + 1e-9)
 
 
 @dataclass
