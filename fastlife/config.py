@@ -41,6 +41,7 @@ class Config:
     critic_learning_rate: float = _number(3e-3, 1e-8, 1e6)
     schedule: bool = True  # warm-up, decay and weight averaging
     bfloat16: bool = True  # on a GPU
+    private: bool = True
 
     # Networks
     network: str = "conv"
@@ -90,8 +91,8 @@ class Config:
     memory_weight: float = _number(1.0, 0, 1e4)  # cycle-cvae
     reservoir: int = _number(2000, 1, 10**7)  # reservoir
 
-    def steps_for(self, images: int) -> int:
-        return max(self.min_steps, min(self.max_steps, math.ceil(self.epochs * images / self.batch)))
+    def steps_for(self, images: int, pace: float = 1.0) -> int:
+        return max(math.ceil(pace * self.min_steps), min(self.max_steps, math.ceil(self.epochs * images / self.batch)))
 
 
 # What a run may change between tasks.
@@ -100,6 +101,7 @@ ADJUSTABLE = (
     "min_steps",
     "max_steps",
     "max_experts",
+    "private",
     "learning_rate",
     "expert_learning_rate",
     "critic_learning_rate",
@@ -122,7 +124,7 @@ _THESIS = {
     "learning_rate": 2e-4, "expert_learning_rate": 2e-4, "critic_learning_rate": 2e-4,
     "network": "thesis", "latent": 100, "expert_latent": 100, "kl_weight": 1.0, "expert_kl_weight": 1.0,
     "prior": "zero", "augment": 0.0, "distil": 0.0, "echo": 0.0, "min_new_share": 0.0, "max_experts": 4096,
-    "classifier": "reader", "smoothing": 0.0,
+    "classifier": "reader", "smoothing": 0.0, "private": False,
 }  # fmt: skip
 _INCEPTION = {"features": "inception_v3.tv_in1k", "conditional": False, "solvers": True}
 _SEES_BOTH = {"decoder_sees_expert": True, "decoder_sees_label": True}

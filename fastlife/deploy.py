@@ -77,7 +77,14 @@ def _prior(learner: Learner) -> dict[str, Any]:
     weights = prior.probabilities(learner.sampling_weights(), learner.teacher.leaders())
     keep = weights > 0
     modes = prior.mode[keep]
+    drawn = set(table.label[modes].tolist())
+    substitutes = {
+        str(label): (learner.sampling_weights(label=label)[modes.cpu()] > 0).nonzero()[:, 0].tolist()
+        for index, label in enumerate(learner.labels)
+        if index not in drawn
+    }
     return {
+        "substitutes": substitutes,
         "weight": [float(f"{w:.4g}") for w in (weights[keep] / weights.sum()).tolist()],
         "expert": table.expert[modes].tolist(),
         "label": [learner.labels[index] if index >= 0 else None for index in table.label[modes].tolist()],

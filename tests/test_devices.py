@@ -12,7 +12,7 @@ from fastlife import InputError
 from fastlife.methods import learner as learning
 from fastlife.nn import NETWORKS, Family, networks
 from fastlife.ops import backends
-from fastlife.parts.batches import Real
+from fastlife.parts.batches import Pixels
 from fastlife.training import distributed, graphs, loop
 from helpers import METHODS, tasks, taught
 
@@ -88,7 +88,7 @@ def test_what_prevents_a_capture(fake, monkeypatch, cause):
     elif cause == "backend":
         settings = {"backend": "reference"}
     elif cause == "data on the host":
-        monkeypatch.setattr(Real, "on_device", False)
+        monkeypatch.setattr(Pixels, "on_device", False)
     else:
         monkeypatch.setattr(graphs, "distributed", SimpleNamespace(gather=lambda own: [own, False]))
     assert len(taught(labels=False, **settings).tasks) == 2

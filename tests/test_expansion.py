@@ -149,8 +149,9 @@ def test_an_endless_stream_keeps_its_finished_chunks_when_stopped():
 @pytest.mark.parametrize("expert", ["gan", "vae"])
 def test_merging_loses_no_domain(expert, tmp_path):
     levels = [20, 90, 160, 230]
+    random = np.random.default_rng(0)
     sets = [
-        Images(np.uint8(level + np.random.default_rng(level).normal(0, 4, (300, 1, 1, 1)).repeat(32, 1).repeat(32, 2)))
+        Images(np.uint8(level + random.normal(0, 4, (300, 1, 1, 1)) + random.integers(-3, 4, (300, 32, 32, 1))))
         for level in levels
     ]
     learner = tiny("cgkd", max_experts=2, channels=1, expert=expert, clusters=1, width=8)
@@ -163,9 +164,15 @@ def test_merging_loses_no_domain(expert, tmp_path):
     brightness = 255 * learner.sample(800, teacher=True, seed=0).mean((1, 2, 3))
     for level, images in zip(levels, sets, strict=True):
         assert ((brightness - level).abs() < 25).float().mean() > 0.15
-        decision = learner.check(images)
-        assert decision["decision"] == "reuse"
-        assert learner.predict_expert(images).count(decision["expert"]) > 0.9 * len(images)
+        assert learner.check(images)["decision"] == "reuse"
+        assert set(learner.predict_expert(images)) <= set(learner.teacher.ids)
+
+
+def test_a_merged_domain_is_named_by_its_heir():
+    learner = taught("gmm", labels=False, count=3, steps=200, max_experts=2, channels=1, student_width=8)
+    assert learner.tasks[-1]["pruned"]
+    for test in tasks("test", channels=1):
+        assert learner.predict_expert(test).count(learner.check(test)["expert"]) > 0.9 * len(test)
 
 
 def test_the_thesis_removes_one_of_the_two_most_alike():

@@ -6,13 +6,13 @@ import json
 import time
 import tomllib
 
-from bench.protocols import generative, labelled
+from bench.protocols import generative, labelled, privacy
 from bench.protocols.common import Trial
 from fastlife.speed.timing import hardware
 
 PROTOCOLS = {
     function.__name__.replace("_", "-"): function
-    for module in (generative, labelled)
+    for module in (generative, labelled, privacy)
     for name, function in vars(module).items()
     if getattr(function, "__module__", None) == module.__name__ and not name.startswith("_")
 }

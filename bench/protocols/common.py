@@ -34,6 +34,12 @@ def read(name: str, split: str, size: int = 32, channels: int = 3) -> Images:
     return Reader(size, channels).read(locate(name), not name.startswith("facades"), split, name=name)
 
 
+@functools.cache
+def photographs() -> Images:
+    """Caltech-101 and PACS together, without their labels."""
+    return Reader().read(Path(os.environ.get("FASTLIFE_DATA", "data"), "photos"), name="photographs")
+
+
 @dataclass
 class Trial:
     """One run's options. With `validate`, the last sixth of each training set stands in for its test set."""

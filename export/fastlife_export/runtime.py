@@ -89,9 +89,11 @@ class Runtime:
     def sample(self, count: int = 64, label: int | str | None = None, seed: int | None = None) -> Array:
         """New images from the fitted prior."""
         prior, random = _metadata(self._decoder, "prior"), np.random.default_rng(seed)
-        weights = np.array(prior["weight"]) * [label is None or str(label) == str(own) for own in prior["label"]]
+        wanted = np.array([label is None or (own is not None and str(label) == str(own)) for own in prior["label"]])
+        wanted[prior.get("substitutes", {}).get(str(label), []) if label is not None else []] = True
+        weights = np.array(prior["weight"]) * wanted
         if not weights.any():
-            raise InputError(f"the label {label!r} has not been learnt")
+            raise InputError(f"the label {label!r} has not been learnt, or was withheld")
         chosen = random.choice(len(weights), count, p=weights / weights.sum())
         mean, factor, noise = (unpack(prior[key])[chosen] for key in ("mean", "factor", "noise"))
         spread = (factor @ random.standard_normal((count, factor.shape[2], 1)))[..., 0]

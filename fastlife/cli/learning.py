@@ -16,7 +16,7 @@ from fastlife.cli.output import answer, printable, progress, table
 from fastlife.errors import InputError
 from fastlife.runs import RunFolder, recovery
 from fastlife.runs.folder import LOG
-from fastlife.runs.summary import explain, summary
+from fastlife.runs.summary import explain, memorisation_notice, summary
 from fastlife.training.launch import is_first
 
 
@@ -115,6 +115,7 @@ def _task_table(tasks: list[dict[str, Any]]) -> list[str]:
             t["steps"],
             t["decision"],
             t["expert"],
+            "{db:.1f} +-{error:.1f}".format(**t["memorisation"]) if "memorisation" in t else "",
             explain(t),
         ]
         for t in tasks
@@ -124,7 +125,8 @@ def _task_table(tasks: list[dict[str, Any]]) -> list[str]:
         for task in tasks
         for p in task.get("pruned", [])
     ]
-    return table(["task", "images", "steps", "decision", "expert", "why"], rows) + pruned
+    notices = list(filter(None, map(memorisation_notice, tasks)))
+    return table(["task", "images", "steps", "decision", "expert", "gap, dB", "why"], rows) + pruned + notices
 
 
 def check(

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fastlife.methods.dts import Dts
 from fastlife.methods.lesson import Lesson
-from fastlife.parts.batches import Draw, Real
+from fastlife.parts.batches import Draw, Pixels, Real
+from fastlife.parts.patchworks import HANDFUL, clouds, patchworks, varied
 from fastlife.training.loop import Job
+
+ENOUGH = 2000  # stored images; a student would memorise fewer
 
 
 class Store(nn.Module):
@@ -36,11 +40,43 @@ class Rehearsal(Dts):
         self.store = Store(self.config.size, self.config.channels)
         return {"store": self.store}
 
+    def recall(self, weights: Tensor) -> Draw | None:
+        store = self.store
+        return (
+            Real(Pixels(store.pixels, self.device), torch.arange(len(store.modes)), store.modes).among(weights > 0)
+            or None
+        )
+
     def replay(self, weights: Tensor) -> Draw | None:
-        rows = (weights[self.store.modes.cpu()] > 0).nonzero()[:, 0]
-        return Real(self.store.pixels, self.store.modes, self.device).among(rows) if len(rows) else None
+        """The student is exported, so it sees a nearly empty store as it sees a small task."""
+        if not self.config.private or not len(self.store.modes):
+            return self.recall(weights)
+        teacher, stored = self.teacher, self.store.pixels.cpu().numpy()
+        drawn_as = [teacher.substitutes(m.domain)[0] if m.rare else row for row, m in enumerate(teacher.modes)]
+        modes = torch.tensor(drawn_as)[self.store.modes.cpu()]
+        parts, counts = [], []
+        present = [mode for mode in modes.unique().tolist() if weights[mode] > 0]
+        for mode in present:
+            rows = (modes == mode).nonzero()[:, 0].numpy()
+            counts.append(max(len(rows), len(rows) * ENOUGH // len(stored)))
+            if len(rows) < HANDFUL:
+                parts.append(clouds(counts[-1], *stored.shape[2:]))
+            else:
+                parts += [
+                    stored[rows],
+                    patchworks(stored, rows, counts[-1] - len(rows), varied(len(rows), len(stored))),
+                ]
+        if not present:
+            return None
+        pixels = Pixels(np.concatenate(parts), self.device)
+        return Real(pixels, torch.arange(sum(counts)), torch.tensor(present).repeat_interleave(torch.tensor(counts)))
 
     def jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
         yield from super().jobs(lesson)
-        assert lesson.real is not None
-        self.store.offer(lesson.real.pixels, lesson.modes, self.config.reservoir)
+        assert lesson.data is not None
+        data = lesson.data
+        modes = torch.full((len(data.shown.pixels),), -1)
+        for real in (data.for_student, data.for_classifiers):
+            modes[real.rows.cpu()] = real.modes.cpu()
+        rows = (modes[: len(data.images)] >= 0).nonzero()[:, 0]
+        self.store.offer(torch.as_tensor(data.images.pixels)[rows], modes[rows], self.config.reservoir)

@@ -11,7 +11,7 @@ import torch
 from fastlife.data.images import Images
 from fastlife.data.sources import Source, is_stream
 from fastlife.methods.dts import Dts
-from fastlife.methods.learner import Record, Session
+from fastlife.methods.learner import Record, Session, StreamPart
 from fastlife.parts import features, rules
 from fastlife.parts.memory import WINDOW, Chunk, Memory
 
@@ -77,18 +77,12 @@ class Cgkd(Dts):
         record, domain = self.tasks[-1], self.teacher.domains[number]
         record["end_noticed"] = position + chunk.read
 
-        if session.steps:
-            steps = math.ceil(session.steps * count / (length or c.memory // 2))
-        else:  # before the stream leaves a domain, its expert gets the updates that it would have had as a task
-            owed = c.steps_for(domain.images + count) - domain.steps if chunk.last and c.schedule else 0
-            steps = max(owed, math.ceil(c.updates_per_batch * count / c.batch))
+        # Before the stream leaves a domain, its expert gets the updates that it would have had as a task.
+        owed = c.steps_for(domain.images + count) - domain.steps if chunk.last and c.schedule else 0
+        usual = max(owed, math.ceil(c.updates_per_batch * count / c.batch))
+        steps = math.ceil(session.steps * count / (length or c.memory // 2)) if session.steps else usual
         domain.steps += steps
-        steady = min(1.0, count / min(c.memory // 2, domain.images + count))  # a small chunk is topped up by replay
-        self.teach(
-            self.lesson(chunk.images, number, session, steady),
-            steps,
-            "decay" if chunk.last else "steady",
-            record,
-            session,
-        )
+        share = min(1.0, count / min(c.memory // 2, domain.images + count))  # a small chunk is topped up by replay
+        lesson = self.lesson(chunk.images, number, session, StreamPart(share, steps, usual))
+        self.teach(lesson, "decay" if chunk.last else "steady", record, session)
         return record

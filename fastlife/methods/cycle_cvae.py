@@ -10,7 +10,7 @@ from fastlife.errors import InputError
 from fastlife.methods.learner import PRIOR_IMAGES
 from fastlife.methods.lesson import Lesson
 from fastlife.methods.snapshot import SelfReplaying
-from fastlife.parts.batches import Batch, joined
+from fastlife.parts.batches import Batch, Draw, joined
 from fastlife.parts.experts import BETAS
 from fastlife.parts.student import Fit
 from fastlife.parts.vae import reconstruction_error
@@ -28,12 +28,16 @@ class CycleCvae(SelfReplaying):
                 f"cycle-cvae needs a label for every image, and {images.name} lacks some; learn with labels"
             )
 
-    def jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
-        c, student, table, real = self.config, self.student, lesson.table, lesson.real
-        memory = self.replay(lesson.old)
-        memory_weight = c.memory_weight * (1 / lesson.new_share(c.min_new_share) - 1)  # the old share over the new
+    def generative_jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
+        assert lesson.data is not None
+        c, student, table, real = self.config, self.student, lesson.table, lesson.data.for_student
+        memory = self.replay(lesson.old * ~lesson.rare)
+        memory_weight = c.memory_weight * (1 / lesson.new_share(lesson.floor) - 1)  # the old share over the new
         adam = lesson.optimise(
-            "student", [student.encoder, student.decoder, student.expert_head], c.learning_rate, BETAS
+            "student",
+            [student.encoder, student.decoder, student.expert_head],
+            lesson.student_pace * c.learning_rate,
+            BETAS,
         )
 
         def elbo(batch: Batch) -> Fit:
@@ -42,7 +46,6 @@ class CycleCvae(SelfReplaying):
             )
 
         def step() -> Losses:
-            assert real is not None
             batch = real(c.batch)
             latent, recalled = memory.recall(c.student_batch) if memory else (None, None)
             fit, new = elbo(joined([batch, recalled] if recalled else [batch])), len(batch.images)
@@ -58,13 +61,17 @@ class CycleCvae(SelfReplaying):
 
         yield "student", lesson.job(step)
         self.remember(lesson, *self.posterior_sample(lesson) if c.kl_weight < 1 else ())
-        yield from self.classifier_jobs(lesson)
 
     def posterior_sample(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
         """Below a KL weight of 1 the real images' latents are not standard normal."""
-        assert lesson.real is not None
+        assert lesson.data is not None
+        real = lesson.data.for_generators
+
+        def source(weights: Tensor) -> Draw:  # a label that comes again keeps its past
+            return lambda count: lesson.mixture(real, count, weights > 0)[0]()
+
         with self.using():
-            batches = (lesson.real(128) for _ in range(2 * PRIOR_IMAGES // 128))
+            batches = self.covering(source, lesson.new * ~lesson.rare, 2 * PRIOR_IMAGES)
             pairs = [
                 (self.student.encode(x, self.backend, sampled=True)[:, : self.config.latent], modes)
                 for x, modes in batches

@@ -7,8 +7,8 @@ import torch
 
 from fastlife.methods.learner import PRIOR_IMAGES, Learner, Record, Session
 from fastlife.methods.lesson import Lesson
-from fastlife.parts.batches import Batch
-from fastlife.parts.classifying import ClassifierLoss
+from fastlife.parts.batches import Batch, Real
+from fastlife.parts.classifying import ClassifierLoss, margins
 from fastlife.parts.echo import Echo
 from fastlife.parts.experts import BETAS
 from fastlife.training import distributed
@@ -18,17 +18,22 @@ from fastlife.training.loop import Job
 
 class Dts(Learner):
     def jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
-        yield from self.expert_jobs("teacher and student", lesson)
+        if lesson.data and lesson.data.for_student:
+            yield from self.generative_jobs(lesson)
+        else:  # a handful of familiar images
+            for step in self.solver_steps(lesson):
+                yield "solver", lesson.job(step)
         yield from self.classifier_jobs(lesson)
 
-    def expert_jobs(self, name: str, lesson: Lesson) -> Iterator[tuple[str, Job]]:
-        """The expert with its solver and, unless there are no real images, the student."""
+    def generative_jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
+        """The expert with its solver and, unless experts are being merged, the student."""
         own = lesson.table.expert.cpu() == lesson.expert
-        draw, _ = lesson.mixture(self.config.batch, own)  # a reused expert replays itself
+        real = lesson.data.for_generators if lesson.data else None
+        draw, _ = lesson.mixture(real, self.config.batch, own)  # a reused expert replays itself
         parts = list(self.expert_steps(lesson, draw))
-        parts += [self.student_step(lesson)] if lesson.real else []
-        parts += self.solver_steps(lesson, own)
-        yield name, lesson.job(lambda: in_parallel(self.device, *parts))
+        parts += [self.student_step(lesson, lesson.data.for_student)] if lesson.data else []
+        parts += self.solver_steps(lesson)
+        yield "teacher and student", lesson.job(lambda: in_parallel(self.device, *parts))
         self.settle(lesson, draw)
 
     def expert_steps(self, lesson: Lesson, draw: Callable[[], Batch]) -> Iterator[Step]:
@@ -55,19 +60,20 @@ class Dts(Learner):
                 latents = torch.cat([self.student.encode(x, self.backend) for x, _ in batches])
                 echo.fit(latents, torch.cat([modes for _, modes in batches]), self.teacher.latents)
 
-    def solver_steps(self, lesson: Lesson, own: torch.Tensor) -> Iterator[Step]:
+    def solver_steps(self, lesson: Lesson) -> Iterator[Step]:
         """Eq. 5.14."""
-        solver, taught = self.teacher[lesson.expert].solver, lesson.new if lesson.real else lesson.old
+        solver, taught = self.teacher[lesson.expert].solver, lesson.new if lesson.data else lesson.old
         if solver is not None and (taught * lesson.labelled).any():
+            own = lesson.table.expert.cpu() == lesson.expert
             yield self.classifier_step(lesson, f"solver@{lesson.expert}", solver, own & lesson.labelled)
 
-    def student_step(self, lesson: Lesson) -> Step:
+    def student_step(self, lesson: Lesson, real: Real) -> Step:
         """Eq. 5.13, or eqs. 5.16 and 5.17 where the decoder reads the classifier's relaxed output."""
         c, student, table = self.config, self.student, lesson.table
-        draw, new = lesson.mixture(c.student_batch, floor=c.min_new_share, echo=c.echo)
+        draw, new = lesson.mixture(real, c.student_batch, floor=lesson.floor, echo=c.echo)
         classify = self.joint_classifier(lesson)
         networks = [student.encoder, student.decoder, student.expert_head, student.classifier if classify else None]
-        adam = lesson.optimise("student", networks, c.learning_rate, BETAS)
+        adam = lesson.optimise("student", networks, lesson.student_pace * c.learning_rate, BETAS)
 
         def step() -> Losses:
             images, modes = draw()
@@ -79,16 +85,23 @@ class Dts(Learner):
 
         return step
 
+    def classifier_loss(
+        self, lesson: Lesson, network: torch.nn.Module, known: torch.Tensor | None = None
+    ) -> ClassifierLoss:
+        lead = margins(self.teacher.label_counts(len(self.labels)), lesson.steps).to(self.device)
+        return ClassifierLoss(network, self.config, self.backend, lead, known)
+
     def joint_classifier(self, lesson: Lesson) -> Any:
         """The classifier's loss, where it trains with the student. Otherwise it has a job of its own."""
         if self.student.classifier is None or not (self.student.sees_label and self.config.gumbel):
             return None
-        return ClassifierLoss(self.student.classifier, self.config, self.backend)
+        return self.classifier_loss(lesson, self.student.classifier)
 
     def classifier_jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
         """Eq. 5.16, once the expert can generate the new classes."""
         network = self.student.classifier
-        if network is not None and (lesson.new * lesson.labelled).any() and not self.joint_classifier(lesson):
+        untaught = lesson.rare if self.joint_classifier(lesson) else lesson.labelled
+        if network is not None and (lesson.new * untaught).any():
             step = self.classifier_step(lesson, "classifier", network, lesson.labelled)
             yield "classifier", lesson.job(step, self.config.classifier_effort)
 
@@ -97,8 +110,8 @@ class Dts(Learner):
         known, present = (lesson.labels_in(weights * wanted) for weights in (lesson.old, lesson.new))
         # Where only the new classes have real images, sharpness would give them away: generate those too.
         generate = name == "classifier" and bool((known & ~present).any()) and self.generates
-        draw, new = lesson.mixture(2 * c.batch, wanted, c.min_new_share, generate)
-        loss_of = ClassifierLoss(network, c, self.backend, known.to(self.device))
+        draw, new = lesson.examples(2 * c.batch, wanted, generate)
+        loss_of = self.classifier_loss(lesson, network, known.to(self.device))
         adam = lesson.optimise(name, [network], c.learning_rate, BETAS)
 
         def step() -> Losses:
@@ -120,6 +133,6 @@ class Dts(Learner):
             sum(d.images for d in self.teacher.domains if d.expert in (leaving, heir))
         )
         self.teacher.remove(leaving, heir)
-        lesson = Lesson(self, heir, None, torch.empty(0, dtype=torch.int64), 0 * weights, weights, lambda _: replay)
-        for name, job in self.expert_jobs("merge", lesson):
-            self.train(name, job, steps, "decay", record, session)
+        lesson = Lesson(self, heir, None, 0 * weights, weights, lambda _: replay, lambda _: replay, steps, steps)
+        for _, job in self.generative_jobs(lesson):
+            self.train("merge", job, steps, "decay", record, session)

@@ -4,9 +4,9 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,17 +15,20 @@ from fastlife.config import Config
 from fastlife.data.images import Images, Label
 from fastlife.data.sources import Source
 from fastlife.errors import InputError
+from fastlife.methods import planning
 from fastlife.methods.lesson import Lesson
 from fastlife.methods.model import Model
-from fastlife.parts import features, pruning, rules
-from fastlife.parts.batches import Draw
+from fastlife.nn import start_at
+from fastlife.ops import Moments
+from fastlife.parts import memorisation, privacy, pruning, rules
+from fastlife.parts.batches import Batch, Draw, Real
 from fastlife.parts.features import Extractor
-from fastlife.parts.teacher import UNLABELLED
+from fastlife.parts.patchworks import HANDFUL, SCRAMBLED, patchworks
 from fastlife.parts.vae import reconstruction_error
 from fastlife.training import distributed, draws
 from fastlife.training.loop import Callback, Job, Journal, Stepper, train
 
-PRIOR_IMAGES = 2048
+PRIOR_IMAGES, FEWEST_A_LABEL = 2048, 8
 Record = dict[str, Any]
 
 
@@ -49,6 +52,14 @@ class Session:
                 callback({"event": event, **details})
 
 
+class StreamPart(NamedTuple):
+    """How a chunk of a stream is learnt."""
+
+    share: float  # of its domain, which the chunk stands in for
+    steps: int
+    usual_steps: int  # if the user had not asked for a number
+
+
 def require_same_images(images: Images) -> None:
     if distributed.world() > 1:
         content = images.fingerprint(ordered=True)
@@ -57,6 +68,7 @@ def require_same_images(images: Images) -> None:
 
 class Learner(Model):
     streams = False  # whether the sources of one command form one stream
+    draws_labelled_alone = False  # whether its decoder trains on batches of a task's labelled images only
 
     def __init__(self, config: Config, device: str, backend: str, own_features: Extractor | None) -> None:
         rules.require_rule(config.rule)
@@ -69,6 +81,14 @@ class Learner(Model):
     def replay(self, weights: Tensor) -> Draw | None:
         """Frozen memories of the modes, drawn by weight."""
         return self.teacher.replay(weights, self.backend)
+
+    def recall(self, weights: Tensor) -> Draw | None:
+        """Replay for classifiers. Rare labels have only their pool, on which a classifier keeps its own answers."""
+        table = self.teacher.table()
+        rare, pool = table.rare.cpu(), self.teacher.weights() * (table.label.cpu() == privacy.POOLED)
+        if pool.any():
+            weights = weights + pool * weights[rare].sum() / pool.sum()
+        return self.replay(weights * ~rare)
 
     def learn(
         self,
@@ -105,10 +125,9 @@ class Learner(Model):
     def run(self, images: Images, session: Session) -> Record:
         self.require_suitable(images)
         with self.undoing():
-            steps = session.steps or self.config.steps_for(len(images))
             record, domain = self.admit(images, session)
             self.tasks.append(record)
-            self.teach(self.lesson(images, domain, session), steps, "decay", record, session)
+            self.teach(self.lesson(images, domain, session), "decay", record, session)
             self.conclude(record)
             self.note_learnt(images, len(images))
         session.emit("task", **record)
@@ -135,51 +154,76 @@ class Learner(Model):
         decision, known = self.decide(images, check)
         number = self.teacher.expand() if known is None else known
         domain = self.teacher.domains[number]
-        if known is None:
-            self.teacher[number].start(torch.from_numpy(check.pixels[:256].mean((0, 1, 2))) / 255)
-        for name, moments in check.signature().items():
+        for name, moments in self.signature(images, check, known is not None).items():
             domain.signature[name] = domain.signature[name] + moments if name in domain.signature else moments
         record = {"name": images.name, **decision, "expert": domain.expert, "images": len(images), "steps": 0}
         record["seconds"] = {"check": time.perf_counter() - start}
         session.emit("decision", **record)
         return record, number
 
-    def lesson(self, images: Images, domain: int, session: Session, steady: float | None = None) -> Lesson:
-        """A task adds a weight of 1. In a stream, the images stand in for the share `steady` of their domain."""
-        index = {str(label): i for i, label in enumerate(self.labels)}
-        distinct = dict.fromkeys([None] if images.labels is None else images.labels)
-        for label in sorted(distinct.keys() - {None}, key=lambda v: (type(v) is str, v)):
-            if label is not None and index.setdefault(str(label), len(index)) == len(self.labels):
-                self.labels.append(label)
-        numbers = {label: UNLABELLED if label is None else index[str(label)] for label in distinct}
-        labels, looks = torch.tensor([numbers[label] for label in images.labels or [None] * len(images)]), None
-        if self.config.expert == "gan" and self.config.conditional:  # other kinds could not tell an image's cluster
-            looks = features.rows(features.appearance, images.pixels, self.device)
-        modes = self.teacher.assign(domain, labels, looks)
+    def signature(self, images: Images, check: rules.Check, known: bool) -> dict[str, Moments]:
+        """What the images add to their domain's. A handful add nothing, and start a new one by their patchworks."""
+        rows = privacy.distinct_rows(images) if self.config.private else None
+        if rows is None or len(rows) >= HANDFUL:
+            return check.signature()
+        if known:
+            return {}
+        pixels = patchworks(images.pixels, rows, privacy.FEWEST_ROWS, SCRAMBLED)
+        found = replace(check, pixels=pixels).signature()
+        count = min(len(images), HANDFUL)
+        return {name: Moments(count, m.mean, m.covariance * (count - 1)) for name, m in found.items()}
+
+    def lesson(self, images: Images, domain: int, session: Session, part: StreamPart | None = None) -> Lesson:
+        c, teacher = self.config, self.teacher
+        labels = planning.label_indices(self.labels, images.labels or [None] * len(images))
+        pace = planning.familiar_pace(teacher, domain, labels) if c.schedule else 1.0
+        if part and pace < 1:
+            pace = min(1.0, part.share / planning.FULL_PACE)
+        usual = part.usual_steps if part else c.steps_for(len(images), pace)
+        steps = part.steps if part else session.steps or usual
+        data = planning.prepared(self, images, labels, domain, min(steps, usual), self.draws_labelled_alone)
+        if not teacher.domains[domain].images:
+            rows = data.shown.for_generators
+            colour = torch.from_numpy(data.shown.pixels[rows[:: 1 + len(rows) // 256].numpy()].mean((0, 1, 2))) / 255
+            teacher[domain].start(colour)
+            if not self.lessons:
+                start_at(self.student.decoder, colour)
         self.grow()
-        old = self.teacher.weights()
-        new = torch.bincount(modes, minlength=len(old)).double() / len(modes) * (steady or 1)
-        old = old if steady is None else old * (1 - steady * (new > 0).double())
+        self.student.ignore(sorted(set(range(len(self.labels))) - {m.label for m in teacher.modes if not m.rare}))
+
+        shares, old = planning.mode_shares(teacher, data), teacher.weights(rare=True)
+        size = min(1.0, len(images) / planning.FULL_TASK)
+        if part:  # the images take the place of some of their domain's weight
+            new, old = shares * part.share * size, old * (1 - part.share * size * (shares > 0).double())
+        else:
+            new = planning.task_weights(teacher, domain, shares, len(images))
         withheld = {self.label_index(label) for label in session.withhold}
-        for row, mode in enumerate(self.teacher.modes):
+        for row, mode in enumerate(teacher.modes):
             if new[row]:
                 mode.weight, mode.withheld = float(old[row] + new[row]), False
             if mode.label in withheld:
                 mode.withheld, old[row] = True, 0
-        expert = self.teacher.domains[domain].expert
-        assert expert is not None
-        self.teacher.domains[domain].images += len(images)
-        return Lesson(self, expert, images, modes, new, old, self.replay)
+        teacher.domains[domain].images += len(images)
 
-    def teach(self, lesson: Lesson, steps: int, schedule: str, record: Record, session: Session) -> None:
+        lesson = Lesson(self, teacher.held[domain], data, new, old, self.replay, self.recall, steps, usual)
+        lesson.floor, lesson.pace = c.min_new_share * min(size, pace), pace
+        if self.lessons and c.schedule and size < 1:
+            lesson.student_pace = min(1.0, steps / planning.SHORT_RUN)
+        return lesson
+
+    def teach(self, lesson: Lesson, schedule: str, record: Record, session: Session) -> None:
         states: dict[str, dict[str, Tensor]] = {}
         for name, job in self.jobs(lesson):
-            self.train(name, job, steps, schedule, record, session)
+            self.train(name, job, lesson.steps, schedule, record, session)
             states |= {key: optimiser.state() for key, optimiser in job.optimisers.items()}
         # The student's optimisers always go on, and an expert's while it is the one being trained.
         self.optimiser_states = {key: state for key, state in self.optimiser_states.items() if "@" not in key} | states
-        record["steps"] += steps
-        self.fit_prior([lesson.expert], record, lesson.real)
+        record["steps"] += lesson.steps if states else 0
+        assert lesson.data is not None
+        self.fit_prior([lesson.expert], record, lesson.data.for_generators)
+        with self.using():
+            if gap := memorisation.gap(self.reconstructor(), lesson.data.shown, self.device):
+                record["memorisation"] = {**gap, "extra_steps": max(0, lesson.steps - lesson.usual_steps)}
         while len(self.teacher.ids) > self.config.max_experts and self.teacher[lesson.expert].sampler():
             frozen = [e for e in self.teacher.ids if e != lesson.expert and not self.teacher[e].translator]
             if len(frozen) < 2:
@@ -211,23 +255,37 @@ class Learner(Model):
             self.student.retire(leaving)
         record.setdefault("pruned", []).append({"expert": leaving, "into": heir})
 
-    def remembered(self, expert: int, real: Draw | None) -> tuple[Tensor, Tensor, float] | Any:
+    def covering(self, source: Callable[[Tensor], Draw | None], weights: Tensor, count: int) -> Iterator[Batch]:
+        """`count` images drawn by weight from source(weights), and then more until every label has a few."""
+        leaders, found = self.teacher.leaders(), torch.zeros(len(weights), dtype=torch.int64)
+        while weights.any() and (draw := source(weights)):
+            before = found
+            for part in torch.arange(count).split(2**18 // self.config.size**2):
+                batch = draw(len(part))
+                found = (found + leaders[batch.modes.cpu()].bincount(minlength=len(found))).clamp(max=FEWEST_A_LABEL)
+                yield batch
+            if found.equal(before):  # a generator that is not told the label may never draw it
+                return
+            weights = weights * (found[leaders] < FEWEST_A_LABEL)
+
+    def remembered(self, expert: int, real: Real | None) -> tuple[Tensor, Tensor, float] | Any:
         """The latents and modes of an expert's images, and the student's error on them. None without any."""
-        if (draw := self.replay(self.teacher.weights([expert], withheld=True)) or real) is None:
-            return None
+
+        def source(weights: Tensor) -> Draw | None:
+            return self.replay(weights) or (real and real.among(weights > 0))
+
         latents, modes, errors = [], [], []
         with self.using():
-            for part in torch.arange(PRIOR_IMAGES).split(2**18 // self.config.size**2):
-                batch = draw(len(part))
+            for batch in self.covering(source, self.teacher.weights([expert], withheld=True), PRIOR_IMAGES):
                 latents.append(self.student.encode(batch.images, self.backend))
                 errors.append(reconstruction_error(self.student.decode(latents[-1], self.backend), batch.images))
                 modes.append(batch.modes)
-        return torch.cat(latents).cpu(), torch.cat(modes).cpu(), float(torch.cat(errors).mean())
+        return (torch.cat(latents).cpu(), torch.cat(modes).cpu(), float(torch.cat(errors).mean())) if modes else None
 
     def refit(self, latents: Tensor, modes: Tensor) -> None:
         self.student.prior.fit(latents, self.teacher.leaders()[modes])
 
-    def fit_prior(self, experts: list[int], record: Record, real: Draw | None = None) -> None:
+    def fit_prior(self, experts: list[int], record: Record, real: Real | None = None) -> None:
         """On replayed images wherever there are any, so that it holds nothing of single real ones."""
         start = time.perf_counter()
         for expert in experts:

@@ -10,42 +10,49 @@ from fastlife.methods.lesson import Lesson
 from fastlife.methods.snapshot import SelfReplaying
 from fastlife.nn import family
 from fastlife.parts.batches import Batch
-from fastlife.parts.classifying import ClassifierLoss
 from fastlife.parts.experts import BETAS, CODE, GAN_BETAS, gan_step
+from fastlife.parts.privacy import UNLABELLED
 from fastlife.training import distributed
 from fastlife.training.graphs import Losses
 from fastlife.training.loop import Job
 
 
 class Lgaa(SelfReplaying):
+    draws_labelled_alone = True
+
     def own_modules(self) -> dict[str, nn.Module]:
         c = self.config
         return {"critic": family(c.network).reader(c.size, c.channels, c.width, 2 * CODE)}
 
     def joint_classifier(self, lesson: Lesson) -> Any:
         if self.student.classifier is not None and _partly_labelled(lesson):
-            return ClassifierLoss(self.student.classifier, self.config, self.backend)
+            return self.classifier_loss(lesson, self.student.classifier)
         return super().joint_classifier(lesson)
 
-    def jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
+    def generative_jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
+        assert lesson.data is not None
         c, student, table, critic = self.config, self.student, lesson.table, self.modules["critic"]
         classify = self.joint_classifier(lesson)
-        unlabelled = lesson.real_among(~lesson.labelled) if _partly_labelled(lesson) else None
-        everything, _ = lesson.mixture(c.batch, floor=c.min_new_share)
-        known, new = lesson.mixture(c.student_batch, lesson.labelled if unlabelled else None, c.min_new_share)
+        real, nameless = lesson.data.for_student, table.label.cpu() == UNLABELLED
+        unlabelled = real.among(nameless) if _partly_labelled(lesson) else None
+        everything, _ = lesson.mixture(lesson.data.for_generators, c.batch, floor=lesson.floor)
+        known, new = lesson.mixture(real, c.student_batch, ~nameless if unlabelled else None, lesson.floor)
         guessed = _mode_of_each_label(lesson, len(self.labels))
 
-        decoder = lesson.optimise("decoder", [student.decoder], c.learning_rate, BETAS)
+        pace = lesson.student_pace
+        decoder = lesson.optimise("decoder", [student.decoder], pace * c.learning_rate, BETAS)
         readers = [student.encoder, student.expert_head, student.classifier if classify else None]
-        inference = lesson.optimise("student", readers, c.learning_rate, BETAS)
-        generator = lesson.optimise("generator", [student.decoder], c.expert_learning_rate, GAN_BETAS, beside=decoder)
+        inference = lesson.optimise("student", readers, pace * c.learning_rate, BETAS)
+        generator = lesson.optimise(
+            "generator", [student.decoder], pace * c.expert_learning_rate, GAN_BETAS, beside=decoder
+        )
         adversaries = generator, lesson.optimise("critic", [critic], c.critic_learning_rate, GAN_BETAS)
 
         def adversarial(images: Tensor, modes: Tensor) -> Losses:  # eqs. 3.12 and 3.13, or 3.17 and 3.18
             if unlabelled:
                 with torch.no_grad():
                     modes = torch.where(
-                        table.label[modes] < 0, guessed[student.logits(images, self.backend).argmax(1)], modes
+                        table.label[modes] == UNLABELLED, guessed[student.logits(images, self.backend).argmax(1)], modes
                     )
             expert = table.expert[modes]
             inputs = student.conditioned(student.noise(c.batch), expert, table.label[modes])
@@ -70,20 +77,22 @@ class Lgaa(SelfReplaying):
 
         yield "generator", lesson.job(step)
         if unlabelled:  # the decoder has learnt those images under their guessed labels, and replays them so
-            share = lesson.new * lesson.labelled
-            for mode, change in zip(self.teacher.modes, (share / share.sum() - lesson.new).tolist(), strict=True):
+            taught = lesson.new * ~lesson.rare
+            named = taught * ~nameless
+            changes = named * taught.sum() / named.sum() - taught
+            for mode, change in zip(self.teacher.modes, changes.tolist(), strict=True):
                 mode.weight = max(0.0, mode.weight + change)
         self.remember(lesson)  # the adversarial step has trained the decoder on the standard normal
-        yield from self.classifier_jobs(lesson)
 
 
 def _partly_labelled(lesson: Lesson) -> bool:
-    return bool((lesson.new * lesson.labelled).any() and (lesson.new * ~lesson.labelled).any())
+    labels = lesson.table.label.cpu()[lesson.new * ~lesson.rare > 0]
+    return bool((labels >= 0).any() and (labels == UNLABELLED).any())
 
 
 def _mode_of_each_label(lesson: Lesson, labels: int) -> Tensor:
     """[labels] its mode in this task, or the task's first mode for a label that the task lacks."""
-    present = (lesson.new * lesson.labelled).nonzero()[:, 0].to(lesson.table.label.device)
-    return lesson.table.label.new_full((labels,), int(lesson.modes[0])).index_put_(
+    present = (lesson.new * lesson.labelled * ~lesson.rare).nonzero()[:, 0].to(lesson.table.label.device)
+    return lesson.table.label.new_full((labels,), int(lesson.new.nonzero()[0])).index_put_(
         (lesson.table.label[present],), present
     )

@@ -103,12 +103,14 @@ class Model(State):
         if teacher:
             mixture, owner = self.mixture(), self.teacher.table().expert
             return self.each(images, lambda x: owner[mixture(x)[1]]).tolist()
-        head, width, held = self.student.expert_head, self.config.latent, self.teacher.held
-        nearest = self.each(
-            images, lambda x: head(self.student.encode(x, self.backend)[:, :width])[:, list(held)].argmax(1)
-        )
-        owners = list(held.values())
-        return [owners[position] for position in nearest.tolist()]
+        head, width, ids = self.student.expert_head, self.config.latent, self.teacher.ids
+        holds = [[domain.expert == expert for expert in ids] for domain in self.teacher.domains]
+        owners = torch.tensor(holds, dtype=torch.float32, device=self.device)  # [domains, experts]
+
+        def likeliest(x: Tensor) -> Tensor:
+            return (head(self.student.encode(x, self.backend)[:, :width]).softmax(1) @ owners).argmax(1)
+
+        return [ids[position] for position in self.each(images, likeliest).tolist()]
 
     def novelty(self, domains: list[int] | None = None) -> Novelty:
         """Against these domains, or all that an expert still holds."""
@@ -136,9 +138,15 @@ class Model(State):
         """[modes]. What is withheld from replay is drawn only where it is asked for, or nothing else is left."""
         experts = self._experts(expert)
         weights, everything = self.teacher.weights(experts), self.teacher.weights(experts, withheld=True)
-        if label is not None:
-            return everything * (self.teacher.table().label.cpu() == self.label_index(label))
-        return weights if weights.any() else everything
+        if label is None:
+            return weights if weights.any() else everything
+        index = self.label_index(label)
+        own = everything * (self.teacher.table().label.cpu() == index)
+        if not own.any():  # only a handful of images have had it
+            for domain in {mode.domain for mode in self.teacher.modes if mode.rare and mode.label == index}:
+                rows = self.teacher.substitutes(domain)
+                own[rows] = everything[rows]
+        return own
 
     def sample(
         self,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastlife.methods.dts import Dts
-from fastlife.methods.learner import PRIOR_IMAGES
+from fastlife.methods.learner import FEWEST_A_LABEL, PRIOR_IMAGES
 from fastlife.methods.lesson import Lesson
 from fastlife.ops import ExpertBank
 from fastlife.parts.batches import Batch
@@ -44,7 +44,8 @@ class SelfReplaying(Dts):
         """Fits the prior of the lesson's modes: to these latents, or else to the standard normal."""
         if z is None or modes is None:
             weights = self.teacher.weights([lesson.expert], withheld=True)
-            modes = torch.multinomial(weights, 16 * PRIOR_IMAGES, True).to(self.device)
+            each = weights.nonzero()[:, 0].repeat(8 * FEWEST_A_LABEL)
+            modes = torch.cat([torch.multinomial(weights, 16 * PRIOR_IMAGES, True), each]).to(self.device)
             with distributed.alone():
                 z = self.student.noise(len(modes))
         latents = self.student.conditioned(z, lesson.table.expert[modes], lesson.table.label[modes])

@@ -95,3 +95,12 @@ def classifier_for(config: Config, labels: int) -> nn.Sequential:
     found = family(config.network)
     build = found.classifier if config.classifier == "own" and found.classifier else found.reader
     return build(config.size, config.channels, config.classifier_width, labels)
+
+
+@torch.no_grad()
+def start_at(writer: nn.Module, colour: torch.Tensor) -> None:
+    """Starting from grey, a network overshoots towards a bright or dark set of images, and its sigmoid saturates."""
+    last = [layer for layer in writer.modules() if list(layer.parameters(recurse=False))][-1]
+    bias = getattr(last, "bias", None)
+    if bias is not None and len(bias) % len(colour) == 0:
+        bias.copy_(colour.logit(0.02).repeat(len(bias) // len(colour)))

@@ -22,11 +22,11 @@ class Batch(NamedTuple):
 Draw = Callable[[int], Batch]  # from a global count
 
 
-class Real:
-    """Draws with replacement. The pixels move to the device unless they would take over half its free memory."""
+class Pixels:
+    """Images at hand. They move to the device unless they would take over half its free memory."""
 
-    def __init__(self, pixels: Array | Tensor, modes: Tensor, device: torch.device) -> None:
-        self.pixels, self.modes, self.device = torch.as_tensor(pixels), modes.to(device), device
+    def __init__(self, pixels: Array | Tensor, device: torch.device) -> None:
+        self.pixels, self.device = torch.as_tensor(pixels), device
         if device.type != "cuda" or self.pixels.nbytes < torch.cuda.mem_get_info(device)[0] / 2:
             self.pixels = self.pixels.to(device)
 
@@ -34,16 +34,27 @@ class Real:
     def on_device(self) -> bool:
         return self.pixels.device == self.device
 
-    def take(self, rows: Tensor) -> Batch:
-        pixels = self.pixels.index_select(0, rows.to(self.pixels.device))
-        return Batch(to_tensor(pixels, self.device), self.modes[rows])
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        return to_tensor(self.pixels.index_select(0, rows.to(self.pixels.device)), self.device)
+
+
+class Real:
+    """Draws with replacement from some rows of the pixels, each of which has a mode."""
+
+    def __init__(self, pixels: Pixels, rows: Tensor, modes: Tensor) -> None:
+        self.pixels, self.rows, self.modes = pixels, rows.to(pixels.device), modes.to(pixels.device)
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
     def __call__(self, count: int) -> Batch:
-        return self.take(draws.integers(count, len(self.pixels), self.device))
+        chosen = draws.integers(count, len(self), self.pixels.device)
+        return Batch(self.pixels[self.rows[chosen]], self.modes[chosen])
 
-    def among(self, rows: Tensor) -> Draw:
-        rows = rows.to(self.device)
-        return lambda count: self.take(rows[draws.integers(count, len(rows), self.device)])
+    def among(self, wanted: Tensor) -> "Real":
+        """The rows of the modes that `wanted` [modes] marks."""
+        kept = wanted.to(self.modes.device)[self.modes]
+        return Real(self.pixels, self.rows[kept], self.modes[kept])
 
 
 class Replay:

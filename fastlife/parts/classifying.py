@@ -12,6 +12,8 @@ from fastlife.config import Config
 from fastlife.training import draws
 
 SHARPER = 1.6  # smoothed targets make a network unsure, so its logits are this much larger than those that they train
+PLENTY = 1000  # images of a label, which need no margin
+WIDEST_MARGIN, LONG_RUN = 4.0, 1000  # logits; updates
 
 
 def one_hot(label: Tensor, count: Any) -> Tensor:
@@ -32,24 +34,40 @@ def jitter(images: Tensor, strength: float) -> Tensor:
     return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
+def margins(counts: Tensor, steps: int) -> Tensor:
+    """[labels] the lead that each label's logit is trained to have, from how many images it has had.
+
+    A few images, however often they are drawn, cover only a part of their class, and the longer the training, the
+    closer the boundary draws around it. A margin widens that part again.
+    """
+    usual = counts.float().mean().clamp(max=PLENTY)
+    return (usual / counts.clamp(min=1)).log().clamp(0, WIDEST_MARGIN) * min(1, steps / LONG_RUN) ** 0.5
+
+
 class ClassifierLoss:
     """Cross-entropy. On replayed images, part of the target is what the classifier said before this task:
     that carries over what it learnt from real images."""
 
-    def __init__(self, network: nn.Module, config: Config, backend: str, known: Tensor | None = None) -> None:
-        """`known` [labels] marks those that the network has learnt already."""
+    def __init__(
+        self, network: nn.Module, config: Config, backend: str, margins: Tensor, known: Tensor | None = None
+    ) -> None:
+        """`known` [labels] marks those that the network has learnt."""
+        self.margins = margins
         self.network, self.config, self.backend, self.known = network, config, backend, known
         self.before = copy.deepcopy(network) if config.distil and known is not None and known.any() else None
+
+    def _logits(self, network: nn.Module, images: Tensor) -> Tensor:
+        scale = 1 / SHARPER if self.config.smoothing else 1
+        return scale * (ops.forward(network, images, self.backend) - self.margins)
 
     def __call__(self, images: Tensor, label: Tensor, replayed: int = 0) -> Tensor:
         """The last `replayed` rows are replayed ones."""
         c, images = self.config, jitter(images, self.config.augment)
-        scale = 1 / SHARPER if c.smoothing else 1
-        logits = scale * ops.forward(self.network, images, self.backend)
+        logits = self._logits(self.network, images)
         target = one_hot(label, logits.shape[1])
         target = target.lerp(target.mean(1, keepdim=True), c.smoothing)  # an unlabelled row stays zero
         if self.before is not None and self.known is not None and replayed:
             with torch.no_grad():
-                earlier = scale * ops.forward(self.before, images[-replayed:], self.backend)
+                earlier = self._logits(self.before, images[-replayed:])
                 target[-replayed:].lerp_(earlier.masked_fill(~self.known, -1e4).softmax(1), c.distil)
         return F.cross_entropy(logits, target)

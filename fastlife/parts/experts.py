@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fastlife import ops
 from fastlife.config import Config
-from fastlife.nn import family
+from fastlife.nn import family, start_at
 from fastlife.ops.penalty import wgan_gp
 from fastlife.parts.vae import Posterior, reconstruction_error, vae_loss
 from fastlife.training import distributed, draws
@@ -84,11 +84,8 @@ class GanExpert(Expert):
         self.generator = writer(config.size, config.channels, config.width, config.expert_latent + CODE)
         self.critic = reader(config.size, config.channels, config.width, CODE)  # projected on the code
 
-    @torch.no_grad()
     def start(self, colour: Tensor) -> None:
-        """Starting from grey, a generator overshoots towards a bright or dark set, and its sigmoid saturates."""
-        bias = [p for p in self.generator.parameters() if p.ndim == 1][-1]
-        bias.copy_(colour.logit(0.02).repeat(len(bias) // len(colour)))
+        start_at(self.generator, colour)
 
     def sampler(self) -> nn.Module:
         return self.generator
@@ -121,6 +118,9 @@ class VaeExpert(Expert):
             for own, shared in ((self.generator, first.generator), (self.encoder, first.encoder)):
                 for i in range(len(own) // 2):
                     own[i] = shared[i].requires_grad_(False)
+
+    def start(self, colour: Tensor) -> None:
+        start_at(self.generator, colour)
 
     def sampler(self) -> nn.Module:
         return nn.Sequential(self.shaper, self.generator)

@@ -63,6 +63,13 @@ class Student(nn.Module):
         """The head never names this expert again."""
         self.expert_head.bias[expert] = -1e4
 
+    @torch.no_grad()
+    def ignore(self, labels: list[int]) -> None:
+        """The decoder is never trained with these labels, so their weights must not disturb it."""
+        if self.sees_label:
+            first = self.config.latent + CODE * self.config.decoder_sees_expert
+            self.decoder.get_parameter("0.weight")[:, first:][:, labels] = 0
+
     @property
     def latent_width(self) -> int:
         return self.decoder.get_parameter("0.weight").shape[1]

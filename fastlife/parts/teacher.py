@@ -16,9 +16,8 @@ from fastlife.parts.clusters import kmeans, nearest
 from fastlife.parts.echo import Echo
 from fastlife.parts.experts import CODE, KINDS, Expert, code, generator_input
 from fastlife.parts.features import APPEARANCE
+from fastlife.parts.privacy import POOLED
 from fastlife.parts.translator import Translator
-
-UNLABELLED = -1
 
 
 @dataclass
@@ -33,12 +32,17 @@ class Domain:
 
 @dataclass
 class Mode:
-    """What a generator can be asked for: one cluster of one label in one domain."""
+    """What a generator can be asked for: one cluster of one label in one domain.
+
+    A rare mode only records a label that a handful of images had. No generator has learnt it.
+    """
 
     domain: int
-    label: int
+    label: int  # an index, UNLABELLED or POOLED
     weight: float = 0.0  # in tasks
+    images: int = 0  # that have had its label
     withheld: bool = False  # from replay, until a task brings its label again
+    rare: bool = False
 
 
 class Table(NamedTuple):
@@ -47,6 +51,7 @@ class Table(NamedTuple):
     expert: Tensor
     label: Tensor
     code: Tensor
+    rare: Tensor
 
 
 class Teacher(nn.Module):
@@ -94,7 +99,35 @@ class Teacher(nn.Module):
         return self.domains[mode.domain].expert
 
     def modes_of(self, expert: int) -> list[int]:
-        return [row for row, mode in enumerate(self.modes) if self.owner(mode) == expert]
+        return [row for row, mode in enumerate(self.modes) if self.owner(mode) == expert and not mode.rare]
+
+    def modes_by_label(self, domain: int, rare: bool = False) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for row, mode in enumerate(self.modes):
+            if (mode.domain, mode.rare) == (domain, rare):
+                found.setdefault(mode.label, []).append(row)
+        return found
+
+    def _add(self, modes: list[Mode], codes: Tensor, centres: Tensor) -> list[int]:
+        self.modes += modes
+        self.codes = torch.cat([self.codes, codes.to(self.codes)])
+        self.centres = torch.cat([self.centres, centres.to(self.centres)])
+        self.latents = pad_to(self.latents, (len(self.modes), self.config.latent))
+        return list(range(len(self.modes) - len(modes), len(self.modes)))
+
+    def assign_rare(self, domain: int, labels: Tensor) -> Tensor:
+        """[n] the rare mode of each label."""
+        rows = {label: own[0] for label, own in self.modes_by_label(domain, rare=True).items()}
+        new = [label for label in labels.unique().tolist() if label not in rows]
+        modes = [Mode(domain, label, rare=True) for label in new]
+        added = self._add(modes, torch.zeros(len(new), CODE), torch.zeros(len(new), APPEARANCE))
+        rows |= zip(new, added, strict=True)
+        return torch.tensor([rows[label] for label in labels.tolist()], dtype=torch.int64)
+
+    def substitutes(self, domain: int) -> list[int]:
+        """The modes that are drawn for a domain's rare labels: those of their pool, or else all."""
+        modes = self.modes_by_label(domain)
+        return modes.get(POOLED) or [row for rows in modes.values() for row in rows]
 
     def assign(self, domain: int, labels: Tensor, looks: Tensor | None) -> Tensor:
         """[n] each image's mode, from its label and, for clusters, its appearance. New labels get new modes."""
@@ -102,23 +135,28 @@ class Teacher(nn.Module):
         assert expert is not None
         modes = torch.empty_like(labels)
         looks = torch.zeros(1, APPEARANCE).expand(len(labels), -1) if looks is None else looks
+        existing = self.modes_by_label(domain)
         for label in present:
-            rows, own = labels == label, [i for i, m in enumerate(self.modes) if (m.domain, m.label) == (domain, label)]
+            rows, own = labels == label, existing.get(label)
             if not own:
                 centres, taken = kmeans(looks[rows], self.config.clusters // len(present)), len(self.modes_of(expert))
                 codes = torch.stack([code((taken + i) * self.config.conditional) for i in range(len(centres))])
-                own = list(range(len(self.modes), len(self.modes) + len(centres)))
-                self.modes += [Mode(domain, label) for _ in own]
-                self.codes = torch.cat([self.codes, codes.to(self.codes)])
-                self.centres = torch.cat([self.centres, centres.to(self.centres)])
-                self.latents = pad_to(self.latents, (len(self.modes), self.config.latent))
+                own = self._add([Mode(domain, label) for _ in centres], codes, centres)
             modes[rows] = torch.tensor(own)[nearest(looks[rows], self.centres[own].cpu())]
         return modes
 
+    def label_counts(self, labels: int) -> Tensor:
+        """[labels] how many images each has had."""
+        counts = [0] * labels
+        for mode in self.modes:
+            if mode.label >= 0:
+                counts[mode.label] += mode.images
+        return torch.tensor(counts)
+
     def leaders(self) -> Tensor:
         """[modes] the first mode with the same domain and label."""
-        first: dict[tuple[int, int], int] = {}
-        return torch.tensor([first.setdefault((m.domain, m.label), row) for row, m in enumerate(self.modes)])
+        first: dict[tuple[int, int, bool], int] = {}
+        return torch.tensor([first.setdefault((m.domain, m.label, m.rare), row) for row, m in enumerate(self.modes)])
 
     def remove(self, expert: int, heir: int | None) -> None:
         """The heir takes over its domains, and has yet to learn them."""
@@ -130,16 +168,19 @@ class Teacher(nn.Module):
             domain.expert = heir if domain.expert == expert else domain.expert
         del self.experts[str(expert)]
 
-    def weights(self, experts: list[int] | None = None, withheld: bool = False) -> Tensor:
-        """[modes] on the CPU: zero outside `experts` and, unless `withheld`, for the withheld modes."""
+    def weights(self, experts: list[int] | None = None, withheld: bool = False, rare: bool = False) -> Tensor:
+        """[modes] on the CPU: zero outside `experts`, and for withheld and rare modes unless they are asked for."""
         experts = self.ids if experts is None else experts
-        wanted = [self.owner(mode) in experts and (withheld or not mode.withheld) for mode in self.modes]
+        wanted = [
+            self.owner(mode) in experts and (withheld or not mode.withheld) and (rare or not mode.rare)
+            for mode in self.modes
+        ]
         return torch.tensor([mode.weight for mode in self.modes], dtype=torch.float64) * torch.tensor(wanted)
 
     def table(self) -> Table:
         columns = [self.owner(mode) or 0 for mode in self.modes], [mode.label for mode in self.modes]
         expert, label = (torch.tensor(column, device=self.codes.device) for column in columns)
-        return Table(expert, label, self.codes)
+        return Table(expert, label, self.codes, torch.tensor([mode.rare for mode in self.modes], device=label.device))
 
     def _replay(
         self,
@@ -235,7 +276,7 @@ class Solvers:
         self.bank = ExpertBank(solvers, backend)
         rows = torch.full((len(ids), solvers[0][-1].out_features), -1)
         for row, mode in enumerate(teacher.modes):
-            if (owner := teacher.owner(mode)) in ids and mode.label != UNLABELLED and mode.weight > 0:
+            if (owner := teacher.owner(mode)) in ids and mode.label >= 0 and mode.weight > 0:
                 rows[ids.index(owner), mode.label] = row
         self.rows = rows.to(teacher.codes.device)
 

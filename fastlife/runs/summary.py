@@ -5,6 +5,8 @@ from typing import Any
 
 from fastlife.runs.folder import RunFolder
 
+GAP_LIMIT = 2.0  # dB
+
 
 def explain(decision: Mapping[str, Any]) -> str:
     """Why a check or a task expanded or reused."""
@@ -22,6 +24,23 @@ def explain(decision: Mapping[str, Any]) -> str:
     expert = decision["experts"][scores.index(nearest)]
     reason = f"expert {expert} is nearest at {nearest:.3g}, {side} the {rule} threshold of {threshold:g}"
     return reason + (", but pairs cannot be replayed" if side == "within" and decision["decision"] == "expand" else "")
+
+
+def memorisation_notice(task: Mapping[str, Any]) -> str | None:
+    """What a task's extra updates cost, or that it was memorised. None where there is nothing to say."""
+    if not (gap := task.get("memorisation")):
+        return None
+    high = gap["db"] > GAP_LIMIT if gap["extra_steps"] else gap["db"] - 2 * gap["error"] > GAP_LIMIT
+    if not high and not gap["extra_steps"]:
+        return None
+    cause = f"after {gap['extra_steps']} updates more than the default, " if gap["extra_steps"] else ""
+    verdict = f"within the limit of {GAP_LIMIT:g}"
+    if high:
+        verdict = f"above the limit of {GAP_LIMIT:g}: it is memorising them, so undo and learn with fewer --steps"
+    return (
+        f"{task['name']}: {cause}the student reconstructs the learnt images {gap['db']:.1f} dB better than held-out "
+        f"ones (standard error {gap['error']:.1f}), which is {verdict}"
+    )
 
 
 def summary(folder: RunFolder) -> dict[str, Any]:

@@ -146,11 +146,11 @@ def moments(rows: int, columns: int, device: torch.device = CPU) -> Case:
 
 def add_expert(learner: Learner, images: Images) -> None:
     """A one-step task, without fitting the other experts' priors again, which no timed work reads."""
-    session = Session()
+    session = Session(steps=1)
     with learner.undoing():
         record, domain = learner.admit(images, session)
         learner.tasks.append(record)
-        learner.teach(learner.lesson(images, domain, session), 1, "decay", record, session)
+        learner.teach(learner.lesson(images, domain, session), "decay", record, session)
 
 
 def _taught(
@@ -186,8 +186,9 @@ def our_step(learner: Learner, images: Images) -> tuple[Work, int]:
     """The step that `learn` would repeat on these images, and how many of the student's are real."""
     session = Session()
     lesson = learner.lesson(images, learner.admit(images, session)[1], session)
+    assert lesson.data is not None
     _, job = next(learner.jobs(lesson))
-    new = lesson.mixture(learner.config.student_batch, floor=learner.config.min_new_share)[1]
+    new = lesson.mixture(lesson.data.for_student, learner.config.student_batch, floor=lesson.floor)[1]
     return functools.partial(Stepper(job, 1000, "decay", "timing", learner.config.bfloat16), 500), new
 
 
