@@ -42,7 +42,7 @@ def test_summary_of_an_accuracy_matrix():
 
 
 def test_transfer_and_interpolation():
-    learner, task = tiny("lgaa"), tasks()[0]
+    learner, task = tiny("lgaa"), tasks()[0].sample(1000)
     fresh, again = transfer_curve(learner, task[:500], steps=80), transfer_curve(learner, task[500:], steps=80)
     assert len(fresh) == 80
     assert again[0] < fresh[0] / 2

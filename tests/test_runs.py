@@ -251,18 +251,19 @@ def on_one_and_two_processes(tmp_path, sources, *options):
     return [fastlife.load(tmp_path / name) for name in ("one", "two")]
 
 
-@pytest.mark.parametrize("method", ["dts", "cgkd"])
+@pytest.mark.parametrize("method", ["gmm", "cgkd"])
 def test_two_processes_match_one(tmp_path, sources, method):
     learners = on_one_and_two_processes(tmp_path, sources, "--method", method)
     assert error(*(torch.cat([p.flatten() for p in learner.modules.parameters()]) for learner in learners)) < 1e-3
 
 
-def test_two_processes_give_lgaa_the_gradients_of_one(tmp_path, sources):
-    """Some of its critic's gradients cancel to rounding noise, which Adam turns into whole steps. So the weights
+@pytest.mark.parametrize(("method", "optimisers"), [("dts", 4), ("lgaa", 5)])
+def test_two_processes_give_a_gan_the_gradients_of_one(tmp_path, sources, method, optimisers):
+    """Some of a critic's gradients cancel to rounding noise, which Adam turns into whole steps. So the weights
     are held still, and each optimiser's moments are compared."""
     rates = [word for name in ("", "expert_", "critic_") for word in ("--set", f"{name}learning_rate=1e-8")]
-    one, two = (run.optimiser_states for run in on_one_and_two_processes(tmp_path, sources, "--method", "lgaa", *rates))
-    assert len(one) == 5
+    one, two = (run.optimiser_states for run in on_one_and_two_processes(tmp_path, sources, "--method", method, *rates))
+    assert len(one) == optimisers
     for name, state in one.items():
         assert (
             error(*(torch.cat([s[key][0].flatten() for key in state if key != "count"]) for s in (state, two[name])))
