@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fastlife import ops
     from fastlife.methods import create, load
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["DivergedError", "InputError", "create", "load", "ops"]
 
 

@@ -36,8 +36,9 @@ def read(name: str, split: str, size: int = 32, channels: int = 3) -> Images:
 
 @functools.cache
 def photographs() -> Images:
-    """Caltech-101 and PACS together, without their labels."""
-    return Reader().read(Path(os.environ.get("FASTLIFE_DATA", "data"), "photos"), name="photographs")
+    """Caltech-101 and PACS but for its sketches, without their labels."""
+    root = Path(os.environ.get("FASTLIFE_DATA", "data"), "photos")
+    return Reader().read([root / name for name in ("caltech101", "pacs/photo", "pacs/art_painting", "pacs/cartoon")])
 
 
 @dataclass
