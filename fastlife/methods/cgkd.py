@@ -61,8 +61,6 @@ class Cgkd(Dts):
             session.journal.commit(position)
             session.emit("chunk", name=name, position=position, length=length, expert=record["expert"])
             waiting = time.perf_counter()
-        with self.undoing():
-            self.conclude(self.tasks[-1])
         session.emit("task", **self.tasks[-1])
         return self.tasks[-1]
 
@@ -85,4 +83,6 @@ class Cgkd(Dts):
         share = min(1.0, count / min(c.memory // 2, domain.images + count))  # a small chunk is topped up by replay
         lesson = self.lesson(chunk.images, number, session, StreamPart(share, steps, usual))
         self.teach(lesson, "decay" if chunk.last else "steady", record, session)
+        if chunk.last:
+            self.conclude(record)
         return record

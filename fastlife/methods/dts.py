@@ -22,7 +22,7 @@ class Dts(Learner):
             yield from self.generative_jobs(lesson)
         else:  # a handful of familiar images
             for step in self.solver_steps(lesson):
-                yield "solver", lesson.job(step)
+                yield "teacher and student", lesson.job(step)
         yield from self.classifier_jobs(lesson)
 
     def generative_jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:

@@ -16,7 +16,7 @@ class Echo(nn.Sequential):
     """From standard normal noise, joined to a mode's mean latent, to an image."""
 
     def __init__(self, decoder: nn.Sequential, latent: int) -> None:
-        super().__init__(nn.Linear(2 * latent, latent, bias=False), copy.deepcopy(decoder))
+        super().__init__(nn.utils.skip_init(nn.Linear, 2 * latent, latent, bias=False), copy.deepcopy(decoder))
         self.requires_grad_(False)
 
     def fit(self, latents: Tensor, modes: Tensor, means: Tensor) -> None:

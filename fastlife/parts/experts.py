@@ -112,7 +112,7 @@ class VaeExpert(Expert):
         self.generator = writer(config.size, config.channels, config.width, inputs)
         self.encoder = reader(config.size, config.channels, config.width, 2 * config.expert_latent)
         # Noise and code to the latents that the encoder really gives. Training never updates it.
-        self.shaper = nn.Linear(inputs, inputs, bias=False).requires_grad_(False)
+        self.shaper = nn.utils.skip_init(nn.Linear, inputs, inputs, bias=False).requires_grad_(False)
         nn.init.eye_(self.shaper.weight)
         if config.shared_trunk and isinstance(first, VaeExpert):  # section 4.2.1: the first half of each network
             for own, shared in ((self.generator, first.generator), (self.encoder, first.encoder)):

@@ -134,12 +134,14 @@ class Teacher(nn.Module):
         expert, present = self.domains[domain].expert, labels.unique().tolist()
         assert expert is not None
         modes = torch.empty_like(labels)
+        clustered = looks is not None
         looks = torch.zeros(1, APPEARANCE).expand(len(labels), -1) if looks is None else looks
         existing = self.modes_by_label(domain)
         for label in present:
             rows, own = labels == label, existing.get(label)
             if not own:
-                centres, taken = kmeans(looks[rows], self.config.clusters // len(present)), len(self.modes_of(expert))
+                centres = kmeans(looks[rows], self.config.clusters // len(present)) if clustered else looks[:1]
+                taken = len(self.modes_of(expert))
                 codes = torch.stack([code((taken + i) * self.config.conditional) for i in range(len(centres))])
                 own = self._add([Mode(domain, label) for _ in centres], codes, centres)
             modes[rows] = torch.tensor(own)[nearest(looks[rows], self.centres[own].cpu())]
