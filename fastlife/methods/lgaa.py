@@ -37,6 +37,7 @@ class Lgaa(SelfReplaying):
         unlabelled = real.among(nameless) if _partly_labelled(lesson) else None
         everything, _ = lesson.mixture(lesson.data.for_generators, c.batch, floor=lesson.floor)
         known, new = lesson.mixture(real, c.student_batch, ~nameless if unlabelled else None, lesson.floor)
+        examples = lesson.examples(c.student_batch, lesson.labelled)[0] if unlabelled else None
         guessed = _mode_of_each_label(lesson, len(self.labels))
 
         pace = lesson.student_pace
@@ -67,7 +68,8 @@ class Lgaa(SelfReplaying):
             fit = elbo(batch, table.label[batch.modes])
             loss = fit.loss.mean()
             if classify:
-                loss = loss + c.student_batch * classify(batch.images, table.label[batch.modes])  # eq. 3.11
+                images, modes = examples() if examples else batch
+                loss = loss + c.student_batch * classify(images, table.label[modes])  # eq. 3.11
             if unlabelled:
                 loss = loss + c.unlabelled_weight * elbo(unlabelled(c.student_batch), None).loss.mean()  # eq. 3.16
             gradients = torch.autograd.grad(loss, decoder.parameters + inference.parameters, materialize_grads=True)
