@@ -22,7 +22,8 @@ CASES |= {
 def run(case):
     """Two domains, a few more images of the first, and a third domain with a rare label."""
     method, settings = CASES[case]
-    learner, losses = tiny(method, **settings), []
+    # At its usual rate, a critic turns the rounding that differs between processors into whole steps.
+    learner, losses = tiny(method, critic_learning_rate=1e-6, **settings), []
     first, second, third = (task.sample(340) for task in tasks())
     for task in first[:300], second[:300], first[300:], third[:100]:
         labels = ["rare" if task.name == third.name and i < 2 else label for i, label in enumerate(task.labels)]

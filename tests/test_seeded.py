@@ -11,5 +11,5 @@ import seeded
 def test_losses_and_outputs_are_as_recorded(case):
     expected, found = json.loads(seeded.RECORD.read_text())[case], seeded.run(case)[1]
     assert found["experts"] == expected["experts"]
-    for name in "losses", "latent", "reconstruction":  # processors round differently, and a critic amplifies that
+    for name in "losses", "latent", "reconstruction":
         assert found[name] == pytest.approx(expected[name], rel=1e-2, abs=1e-2), name
