@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 import fastlife
 from bench.protocols.common import locate, read
 from fastlife.speed import cases
+from fastlife.speed.steps import add_expert
 from fastlife.speed.timing import Case, hardware, race
 from fastlife_kernels import _native
 
@@ -64,10 +65,13 @@ def fifty_tasks() -> dict:
     for task in range(1, 52):
         pixels = np.random.default_rng(task).integers(0, 256, (10_000 if task == 51 else 1000, 32, 32), np.uint8)
         if task not in (2, 50, 51):
-            cases.add_expert(learner, learner.reader.read(pixels[:200]))
+            add_expert(learner, learner.reader.read(pixels[:200]))
             continue
         seconds = learner.learn(pixels, steps=40)["seconds"]["teacher and student"]
-        resident, teacher = psutil.Process().memory_info().rss, sum(p.nbytes for p in learner.teacher.parameters())
+        resident, teacher = (
+            psutil.Process().memory_info().rss,
+            sum(p.nbytes for p in learner.state.memories.modules.parameters()),
+        )
         rows[task] = {"step_ms": 1000 * seconds / 40, "resident_mb": resident / 2**20, "experts_mb": teacher / 2**20}
     return rows
 

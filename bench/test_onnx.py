@@ -8,7 +8,7 @@ import torch
 
 import fastlife
 from fastlife.data import scenarios
-from fastlife.deploy import Deployed
+from fastlife.deploy.export import Deployed
 from fastlife.speed.timing import Case
 from fastlife_export.runtime import session
 
@@ -26,7 +26,7 @@ def sessions(tmp_path_factory):
     learner.export(folder / "int8", int8=True)
     example, batch = (torch.rand(2, 3, 32, 32),), [{0: torch.export.Dim("batch")}]
     torch.onnx.export(
-        Deployed(learner).eval(), example, folder / "stock.onnx", input_names=["image"], dynamic_shapes=batch
+        Deployed(learner.state).eval(), example, folder / "stock.onnx", input_names=["image"], dynamic_shapes=batch
     )
     files = {"stock": "stock.onnx", "float32": "float32/student.onnx", "int8": "int8/student.onnx"}
     return {name: session(folder / file, threads=torch.get_num_threads()) for name, file in files.items()}

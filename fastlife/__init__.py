@@ -10,7 +10,7 @@ from fastlife.errors import DivergedError, InputError
 
 if TYPE_CHECKING:
     from fastlife import ops
-    from fastlife.methods import create, load
+    from fastlife.learner import create, load
 
 __version__ = "0.3.0"
 __all__ = ["DivergedError", "InputError", "create", "load", "ops"]
@@ -18,7 +18,7 @@ __all__ = ["DivergedError", "InputError", "create", "load", "ops"]
 
 def __getattr__(name: str) -> Any:
     if name in ("create", "load"):
-        return getattr(importlib.import_module("fastlife.methods"), name)
+        return getattr(importlib.import_module("fastlife.learner"), name)
     if name in ("ops", "data", "evaluation"):
         return importlib.import_module(f"fastlife.{name}")
     raise AttributeError(f"module 'fastlife' has no attribute {name!r}")

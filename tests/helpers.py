@@ -6,6 +6,7 @@ import torch
 
 import fastlife
 from fastlife.data import scenarios
+from fastlife.snapshots import snapshot
 
 METHODS = ["dts", "cgkd", "gmm", "lgaa", "cycle-cvae"]
 TINY = {
@@ -46,7 +47,7 @@ def taught(method="dts", labels=True, count=2, steps=4, **settings):
 
 
 def same_weights(a, b):
-    first, second = a.snapshot()[1], b.snapshot()[1]
+    first, second = snapshot(a.state)[1], snapshot(b.state)[1]
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 

@@ -8,8 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fastlife.methods.learner import Session
-from fastlife.training.loop import Stepper
+from fastlife.training.trainer import Trainer
 from helpers import METHODS, python, tasks, taught
 
 # These wait for the device, or copy from the host.
@@ -31,18 +30,21 @@ class Trace(TorchDispatchMode):
 
 @pytest.mark.parametrize("method", [*METHODS, "reservoir"])
 @pytest.mark.parametrize("preset", ["default", "paper"])
-def test_steps_are_static_and_never_wait(method, preset):
+def test_steps_are_static_and_never_wait(method, preset, monkeypatch):
     """On the kernels, as on a GPU: on the CPU, auto may hand replay to a loop that asks for its groups."""
     paper = {"preset": preset, "features": "pixels", "check_images": 16} if method != "reservoir" else {}
-    learner, session, images = taught(method, count=1, steps=1, backend="cpp", **paper), Session(), tasks()[1]
-    for _, job in learner.jobs(learner.lesson(images, learner.admit(images, session)[1], session)):
-        stepper, traces, addresses = Stepper(job, 9, "decay", "key", True), [], []
-        stepper(0)  # the warm-up, which lays out the experts' weights
+    learner = taught(method, count=1, steps=1, backend="cpp", **paper)
+    run, checked = Trainer.run, []
+
+    def check(trainer, name, job):
+        traces, addresses = [], []
+        job(0)  # the warm-up, which lays out the experts' weights
         for _ in range(3):
             with Trace() as trace:
-                stepper.step()
+                job.step()
             traces.append(trace.calls)
-            addresses.append([t.data_ptr() for t in (*learner.modules.parameters(), *job.buffers().values())])
+            addresses.append([t.data_ptr() for t in (*learner.state.modules.parameters(), *job.buffers().values())])
+        assert job.capturable
         assert traces[0] == traces[1] == traces[2]
         assert addresses[0] == addresses[1] == addresses[2]
         assert not [name for name, _ in traces[0] if name.split(".")[0].lstrip("_") in [w.lstrip("_") for w in WAITING]]
@@ -52,6 +54,12 @@ def test_steps_are_static_and_never_wait(method, preset):
             if name.startswith("index") and any(isinstance(v, tuple) and v[1] == torch.bool for v in leaves)
         ]
         assert not masks
+        checked.append(name)
+        run(trainer, name, job)
+
+    monkeypatch.setattr(Trainer, "run", check)
+    learner.learn(tasks()[1], True, 2)
+    assert checked
 
 
 @pytest.mark.parametrize("capability", [80, 90])

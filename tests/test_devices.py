@@ -9,11 +9,10 @@ import torch
 from torch import nn
 
 from fastlife import InputError
-from fastlife.methods import learner as learning
-from fastlife.nn import NETWORKS, Family, networks
+from fastlife.nn import NETWORKS, Family, families
 from fastlife.ops import backends
-from fastlife.parts.batches import Pixels
-from fastlife.training import distributed, graphs, loop
+from fastlife.replay.sources import Pixels
+from fastlife.training import distributed, graphs, loop, trainer
 from helpers import METHODS, tasks, taught
 
 ON_GPU = SimpleNamespace(is_cuda=True, is_cpu=False, device="cuda:0", dtype=torch.float32)
@@ -42,7 +41,7 @@ def fake(monkeypatch):
         monkeypatch.setattr(graphs.Captured, "_on_side_stream", lambda self: contextlib.nullcontext())
         monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: made.append(Mock()) or made[-1])
         monkeypatch.setattr(torch.cuda, "graph", capturing)
-        monkeypatch.setattr(learning, "Stepper", CapturingStepper)
+        monkeypatch.setattr(trainer, "Job", CapturingJob)
         return made
 
     @contextlib.contextmanager
@@ -52,10 +51,10 @@ def fake(monkeypatch):
                 patch.setattr(torch.Tensor, name, Mock(side_effect=RuntimeError("waited during a capture")))
             yield
 
-    class CapturingStepper(loop.Stepper):
-        def __init__(self, job, *rest):
-            super().__init__(job, *rest)
-            self.step = graphs.Captured(self.step, self.device, job.capturable)
+    class CapturingJob(loop.Job):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.captured = graphs.Captured(self.step, self.device, self.capturable)
 
     return pretend
 
@@ -82,7 +81,7 @@ def test_steps_are_captured_only_where_the_kernels_run(fake, gpu, method):
 def test_what_prevents_a_capture(fake, monkeypatch, cause):
     made, settings = fake("H100"), {}
     if cause == "a generator that is not plain":
-        smooth = Family(networks.mlp_reader, lambda *shape: networks.mlp_writer(*shape).insert(1, nn.GELU()))
+        smooth = Family(families.mlp_encoder, lambda *shape: families.mlp_decoder(*shape).insert(1, nn.GELU()))
         monkeypatch.setitem(NETWORKS, "smooth", smooth)
         settings = {"network": "smooth"}
     elif cause == "backend":

@@ -10,8 +10,10 @@ import pytest
 from PIL import Image
 
 from fastlife import config
-from fastlife.cli import main
-from fastlife.parts import rules
+from fastlife.cli import main, options
+from fastlife.growth import rules
+from fastlife.methods import METHODS
+from fastlife.settings import declarations, usual_settings
 from helpers import TINY, tasks, taught
 
 ROOT = Path(__file__).parent.parent
@@ -24,9 +26,10 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     for link in re.findall(r"\]\((?!https:)([^)#]+)", re.sub(r"(?s)```.*?```", "", text)):
         assert (page.parent / link).exists(), link
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(rules, "RULES", dict(rules.RULES))
-    for method, (always, paper) in config.PRESETS.items():
-        monkeypatch.setitem(config.PRESETS, method, (always | TINY | {"min_steps": 2, "max_steps": 2}, paper))
+    monkeypatch.setitem(rules.RULES, "brightness", rules.Never)  # an example adds it, and this takes it out again
+    for name, method in METHODS.items():
+        small = {**method.defaults, **TINY, "min_steps": 2, "max_steps": 2}
+        monkeypatch.setitem(METHODS, name, dataclasses.replace(method, defaults=small))
     for name, task in zip(("june", "july"), tasks(), strict=False):
         for i, (pixels, label) in enumerate(zip(task.pixels[:60], task.labels, strict=False)):
             (tmp_path / name / label).mkdir(parents=True, exist_ok=True)
@@ -40,7 +43,7 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
             exec(code, {})
         elif language == "toml":
             Path("example.toml").write_text(code)
-            assert config.checked(config.read_toml(Path("example.toml")), config.Config, config.Call)
+            assert config.checked(config.read_toml(Path("example.toml")), [*declarations(), config.Call])
         for line in re.findall(r"^fastlife .*", code, re.MULTILINE) if language == "sh" else []:
             monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
             with pytest.raises(SystemExit) as stop:
@@ -50,4 +53,5 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
 
 def test_every_setting_is_documented():
     text = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
-    assert [field.name for field in dataclasses.fields(config.Config) if f"`{field.name}`" not in text] == []
+    assert [name for name in usual_settings() if f"`{name}`" not in text] == []
+    assert [name for name in METHODS if name not in options.METHODS] == []

@@ -1,6 +1,7 @@
 """When the teacher grows: on tasks, and on streams."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,12 +11,16 @@ from torch import nn
 
 import fastlife
 from fastlife import InputError
-from fastlife.config import configure, continued
 from fastlife.data import Images, Reader, scenarios
 from fastlife.data.images import join
+from fastlife.data.tensors import tensors, to_tensor
 from fastlife.evaluation import evaluate
-from fastlife.parts import features
-from fastlife.parts.memory import Memory
+from fastlife.features import extractors
+from fastlife.features.appearance import appearance
+from fastlife.growth.change_points import ShortTermMemory
+from fastlife.growth.check import RuleSettings
+from fastlife.settings import configure, continued
+from fastlife.snapshots import snapshot
 from helpers import error, same_weights, tasks, taught, tiny
 
 CPU = torch.device("cpu")
@@ -57,12 +62,12 @@ def test_check_changes_nothing_and_agrees_with_learn():
     assert learner.learn(tasks()[2], steps=1)["scores"] == decision["scores"]
 
 
-@pytest.mark.parametrize("function", [features.appearance, features.pooled])
+@pytest.mark.parametrize("function", [appearance, extractors.pooled])
 def test_features_ignore_dtype_repeated_grey_and_batch_size(function):
     grey = tasks(channels=1)[0].pixels[:9]
-    expected = function(features.to_tensor(grey, CPU))
+    expected = function(to_tensor(grey, CPU))
     for pixels in grey.repeat(3, 3), np.float32(grey) / 255:
-        assert error(torch.cat([function(x) for x in features.tensors(pixels, CPU, 5000)]), expected) < 1e-6
+        assert error(torch.cat([function(x) for x in tensors(pixels, CPU, 5000)]), expected) < 1e-6
 
 
 def test_the_users_own_extractor(tmp_path):
@@ -86,9 +91,7 @@ def drawn(task, count, seed=0):
 
 
 def chunks(batches, capacity=2048):
-    return list(
-        Memory(batches, capacity, lambda images: features.appearance(features.to_tensor(images.pixels, CPU)), 0.1)
-    )
+    return list(ShortTermMemory(batches, capacity, lambda images: appearance(to_tensor(images.pixels, CPU)), 0.1))
 
 
 @pytest.mark.parametrize("length", [100, 700, 1000, 1024, 1090, 3000])
@@ -110,7 +113,7 @@ def test_a_steady_stream_adds_no_expert_and_holds_little():
     def batches():
         for seed in range(1000):
             read[0] += 64
-            assert read[0] - learnt[0] <= learner.config.memory + 64
+            assert read[0] - learnt[0] <= learner.config.parts["memory"] + 64
             yield drawn(sample, 64, seed).pixels
 
     learner.learn(batches(), steps=1, callbacks=[lambda event: learnt.__setitem__(0, event.get("position", learnt[0]))])
@@ -159,13 +162,13 @@ def test_merging_loses_no_domain(expert, tmp_path):
         learner.learn(images, steps=300)
     learner.save(tmp_path)
     learner = fastlife.load(tmp_path, device="cpu")
-    assert len(learner.teacher.ids) == 2
-    assert 3 in learner.teacher.ids
+    assert len(learner.experts) == 2
+    assert 3 in learner.experts
     brightness = 255 * learner.sample(800, teacher=True, seed=0).mean((1, 2, 3))
     for level, images in zip(levels, sets, strict=True):
         assert ((brightness - level).abs() < 25).float().mean() > 0.15
         assert learner.check(images)["decision"] == "reuse"
-        assert set(learner.predict_expert(images)) <= set(learner.teacher.ids)
+        assert set(learner.predict_expert(images)) <= set(learner.experts)
 
 
 def test_a_merged_domain_is_named_by_its_heir():
@@ -195,7 +198,7 @@ def test_score_and_check_both_forget_a_removed_domain():
 def test_a_run_of_one_writers_digits_gets_no_expert(data):
     learner = tiny("cgkd")
     learner.learn(Reader().read(data / "mnist")[-6000:], steps=1)  # the file ends with such runs
-    assert len(learner.teacher.ids) == 1
+    assert len(learner.experts) == 1
 
 
 @pytest.fixture
@@ -216,7 +219,7 @@ def timm_models(monkeypatch):
     ("name", "width"), [("resnet18@64", 512), ("inception_v3.tv_in1k", 2048), ("vit_tiny_patch16_224@64", 192)]
 )
 def test_timm_extractors(timm_models, name, width):
-    rows = features.extract(features.extractor(name, CPU), features.to_tensor(tasks(channels=1)[0].pixels[:2], CPU))
+    rows = extractors.extract(extractors.extractor(name, CPU), to_tensor(tasks(channels=1)[0].pixels[:2], CPU))
     assert rows.shape == (2, width)
 
 
@@ -232,7 +235,7 @@ def test_timm_extractors(timm_models, name, width):
 )
 def test_a_timm_name_that_cannot_work(timm_models, name, message):
     with pytest.raises(InputError, match=message):
-        features.extractor(name, CPU)
+        extractors.extractor(name, CPU)
 
 
 def test_a_run_keeps_its_weights_when_timm_changes_its_default(timm_models, monkeypatch, tmp_path):
@@ -241,11 +244,13 @@ def test_a_run_keeps_its_weights_when_timm_changes_its_default(timm_models, monk
     taught(count=1, features="resnet18@32").save(tmp_path)
     first, defaults = timm_models[0], _registry._model_pretrained_cfgs
     monkeypatch.setitem(defaults, "resnet18", defaults["resnet18.gluon_in1k"])
-    assert features.pinned("resnet18@32") == "resnet18.gluon_in1k@32"
+    assert extractors.pinned("resnet18@32") == "resnet18.gluon_in1k@32"
     fastlife.load(tmp_path, device="cpu").learn(tasks()[1][:40], steps=1)
     assert timm_models == [first, first]
     assert (
-        continued(fastlife.load(tmp_path).snapshot()[0]["config"], {"features": "resnet18@32"}, "run").features
+        continued(snapshot(fastlife.load(tmp_path).state)[0]["config"], {"features": "resnet18@32"}, "run").parts[
+            "features"
+        ]
         == f"{first}@32"
     )
 
@@ -253,8 +258,8 @@ def test_a_run_keeps_its_weights_when_timm_changes_its_default(timm_models, monk
 @pytest.mark.parametrize(("method", "rule"), [("dts", "kfd"), ("cgkd", "kiam")])
 def test_a_published_rule_brings_the_features_of_its_threshold(method, rule):
     alone, paper = configure(rule=rule), configure(method=method, preset="paper")
-    assert (alone.features, alone.threshold) == (paper.features, paper.threshold)
-    assert configure(rule=rule, features="pixels").features == "pixels"
+    assert alone.of(RuleSettings) == replace(paper.of(RuleSettings), check_images=5000)
+    assert configure(rule=rule, features="pixels").parts["features"] == "pixels"
 
 
 @pytest.mark.parametrize("count", [5, 10, 20, 40])

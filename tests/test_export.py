@@ -8,8 +8,9 @@ import pytest
 import torch
 from PIL import Image
 
-from fastlife import InputError, deploy
-from fastlife_export import Runtime, graph
+from fastlife import InputError
+from fastlife.deploy import graph, layers
+from fastlife_export import Runtime
 from helpers import METHODS, python, tasks, taught, tiny
 
 PAPER = {"preset": "paper", "features": "pixels", "check_images": 16, "width": 2, "student_width": 2}
@@ -36,7 +37,7 @@ def test_the_contract(tmp_path, method, settings):
     assert {(node.domain, "Random" in node.op_type) for node in model.graph.node} == {("", False)}
     assert json.loads(student.get_modelmeta().custom_metadata_map["labels"]) == learner.labels
     stored = sum(np.prod(constant.dims) for constant in model.graph.initializer)
-    assert stored < sum(p.numel() for p in learner.student.parameters()) + 2 * 150**2 + 2000
+    assert stored < sum(p.numel() for p in learner.state.student.parameters()) + 2 * 150**2 + 2000
 
 
 @pytest.fixture(scope="module")
@@ -92,9 +93,9 @@ def test_int8_with_transposed_convolutions(tmp_path):
 
 def test_a_failed_export_leaves_the_earlier_one(exported, tmp_path, monkeypatch):
     shutil.copytree(exported[1], tmp_path, dirs_exist_ok=True)
-    monkeypatch.setattr(graph.Graph, "activate", lambda self, x, layer: x)
+    monkeypatch.setattr(layers, "_activate", lambda g, x, layer: x)
     with pytest.raises(InputError, match="nothing was written"):
-        deploy.export(taught(count=1), tmp_path)
+        taught(count=1).export(tmp_path)
     assert {f.name: f.read_bytes() for f in tmp_path.iterdir()} == {
         f.name: f.read_bytes() for f in exported[1].iterdir()
     }

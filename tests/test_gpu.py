@@ -35,7 +35,7 @@ def test_graphs_give_the_weights_of_single_launches(method, monkeypatch, tmp_pat
 
 
 def test_bfloat16_gradients_are_near_float32s():
-    critic = NETWORKS["conv"].reader(32, 3, 32, 1).cuda()
+    critic = NETWORKS["conv"].encoder(32, 3, 32, 1).cuda()
     (real, fake), mix, results = torch.rand(2, 64, 3, 32, 32).cuda(), torch.rand(64).cuda(), []
     for backend, half in ("triton", True), ("reference", False):
         with torch.autocast("cuda", torch.bfloat16, half):

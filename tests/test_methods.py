@@ -1,7 +1,8 @@
+import copy
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -12,13 +13,18 @@ from torch import nn
 
 import fastlife
 from fastlife import DivergedError, InputError, ops
+from fastlife.config import number
 from fastlife.data import scenarios
 from fastlife.evaluation import evaluate
-from fastlife.nn import NETWORKS, Family, grow, networks
-from fastlife.parts.batches import split
-from fastlife.parts.experts import KINDS, GanExpert
-from fastlife.parts.rules import RULES
-from fastlife.training.adam import Adam
+from fastlife.growth.check import Rule
+from fastlife.growth.rules import RULES
+from fastlife.memories import EXPERTS
+from fastlife.memories.gan import GanExpert
+from fastlife.nn import NETWORKS, Family, families
+from fastlife.nn.growing import grow
+from fastlife.replay.batches import split
+from fastlife.snapshots import snapshot
+from fastlife.training.adam import Adam, Trainable
 from helpers import GROUPS, METHODS, TINY, error, same_weights, tasks, taught, tiny
 
 SMALL = {
@@ -71,11 +77,11 @@ def test_the_mixture_chooses_each_images_component():
 def test_withheld_classes_are_not_replayed_and_the_common_content_has_no_class(monkeypatch):
     learner, (first, second, _) = tiny("cycle-cvae", **SMALL), tasks(channels=1)
     learner.learn(first, True, 2)
-    seen, fit = set(), learner.student.fit
-    monkeypatch.setattr(learner.student, "fit", lambda *given: seen.update(given[2].tolist()) or fit(*given))
+    seen, fit = set(), learner.state.student.elbo
+    monkeypatch.setattr(learner.state.student, "elbo", lambda *given: seen.update(given[2].tolist()) or fit(*given))
     learner.learn(second, True, 3, withhold=["Trouser"])
     assert {learner.labels[index] for index in seen} == {"T-shirt", "Sandal", "Sneaker"}
-    assert learner.student.decoder[0].in_features == 16 + 4
+    assert learner.state.student.decoder.layers[0].in_features == 16 + 4
     z = torch.randn(3, 16, generator=torch.Generator().manual_seed(0))
     assert error(learner.common_content(3), learner.decode(torch.cat([z, torch.zeros(3, 4)], 1))) < 1e-6
 
@@ -83,14 +89,14 @@ def test_withheld_classes_are_not_replayed_and_the_common_content_has_no_class(m
 @pytest.mark.parametrize(("floor", "weight"), [(0.0, 2), (0.5, 1)])
 def test_two_old_tasks_weigh_twice_the_new_one_unless_its_share_has_a_floor(monkeypatch, floor, weight):
     learner = taught("cycle-cvae", steps=1, min_new_share=floor, cycle_weight=0.0, distil=0.0)
-    gradients, fit = [], learner.student.fit
+    gradients, fit = [], learner.state.student.elbo
 
     def watched(*given):
         result = fit(*given)
         result.loss.register_hook(gradients.append)
         return result
 
-    monkeypatch.setattr(learner.student, "fit", watched)
+    monkeypatch.setattr(learner.state.student, "elbo", watched)
     learner.learn(tasks()[2], True, 1)
     real, recalled = max(gradients, key=len).chunk(2)
     assert float(recalled.sum() / real.sum()) == pytest.approx(weight)
@@ -101,16 +107,18 @@ def test_lgaa_learns_from_few_labels():
     learner = tiny("lgaa", **SMALL)
     learner.learn(task, [label if i < 30 else None for i, label in enumerate(task.labels)], 120)
     assert evaluate(learner, tasks("test", channels=1)[0])["accuracy"] > 0.85
-    assert [round(mode.weight, 6) > 0 for mode in learner.teacher.modes] == [False, True, True]
+    assert [round(mode.weight, 6) > 0 for mode in learner.state.table().clusters] == [False, True, True]
 
 
 @pytest.mark.parametrize("method", ["dts", "lgaa"])
 def test_disentangling_holds_the_divergence_near_its_capacity(method):
-    from fastlife.parts.vae import Posterior
+    from fastlife.training.vae import Posterior
 
     learner, task = tiny(method, **SMALL, disentangle=True), tasks(channels=1)[0]
     learner.learn(task, steps=200)
-    divergence = Posterior.of(learner.student.encoder(learner.preprocess(task))).divergence(learner.student.centres[0])
+    divergence = Posterior.of(learner.state.student.encoder(learner.preprocess(task))).divergence(
+        learner.state.student.centres[0]
+    )
     assert 18 < divergence.mean() < 28
     assert learner.traverse(task[:1], 3, 5).shape == (3, 5, 1, 32, 32)
 
@@ -149,7 +157,7 @@ def test_training_on_the_kernels_follows_the_reference():
         with ops.record_backends() as used:
             learner = taught(backend=backend, steps=5, width=8, student_width=8)
         assert used >= {backend}
-        weights.append(torch.cat([p.flatten() for p in learner.modules.parameters()]))
+        weights.append(torch.cat([p.flatten() for p in learner.state.modules.parameters()]))
     assert error(*weights) < 2e-3
 
 
@@ -180,13 +188,10 @@ def test_labels_grow_and_come_back_as_written(tmp_path):
 
 def test_adam_is_torchs_and_its_state_survives_growth(where):
     backend, device = where
-    ours, theirs = nn.Linear(5, 2).to(device), nn.Linear(5, 2).to(device)
-    theirs.load_state_dict(ours.state_dict())
-    adam, stock, x = (
-        Adam(dict(ours.named_parameters()), 0.1, (0.5, 0.9), backend),
-        torch.optim.Adam(theirs.parameters(), 0.1, (0.5, 0.9)),
-        torch.randn(9, 5, device=device),
-    )
+    owner, theirs, x = Trainable(backend), nn.Linear(5, 2).to(device), torch.randn(9, 5, device=device)
+    ours = owner.layer = copy.deepcopy(theirs)
+    adam, stock = Adam(owner, "adam", [ours], 0.1, (0.5, 0.9)), torch.optim.Adam(theirs.parameters(), 0.1, (0.5, 0.9))
+    adam.start()
     history = []
     for rates in adam.schedule(torch.ones(4), 1 / torch.arange(1, 5)):
         adam.rates.copy_(rates)
@@ -196,13 +201,15 @@ def test_adam_is_torchs_and_its_state_survives_growth(where):
         stock.step()
         history.append(theirs.weight.detach().clone())
     assert error(ours.weight, theirs.weight) < 1e-5
-    adam.release()
+    adam.finish(4)
     assert error(ours.weight, torch.stack(history).mean(0)) < 1e-5
     grow(ours, inputs=6, outputs=3)
-    grown = Adam(dict(ours.named_parameters()), 0.1, (0.5, 0.9), backend)
-    grown.restore(adam.state())
-    assert error(grown.state()["weight"][1, :2, :5], stock.state[theirs.weight]["exp_avg_sq"]) < 1e-5
-    assert not grown.state()["weight"][:, 2:].any()
+    grown = Adam(owner, "adam", [ours], 0.1, (0.5, 0.9))
+    grown.start()
+    grown.finish(0)
+    moments = owner.optimiser_states["adam"]["layer.weight"]
+    assert error(moments[1, :2, :5], stock.state[theirs.weight]["exp_avg_sq"]) < 1e-5
+    assert not moments[:, 2:].any()
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -210,8 +217,8 @@ def test_four_identical_images_in_batches_of_four(method):
     learner = tiny(method, batch=4, student_batch=4)
     for value in (0, 255, 0):
         learner.learn(np.full((4, 9, 9), value, np.uint8), [1] * 4, 20)
-    assert len(learner.teacher.ids) == 2
-    assert all(tensor.isfinite().all() for tensor in learner.snapshot()[1].values())
+    assert len(learner.experts) == 2
+    assert all(tensor.isfinite().all() for tensor in snapshot(learner.state)[1].values())
 
 
 def test_a_failed_task_leaves_the_learner_as_it_was():
@@ -223,7 +230,7 @@ def test_a_failed_task_leaves_the_learner_as_it_was():
 
     with pytest.raises(KeyboardInterrupt):
         learner.learn(tasks()[1], True, 30, callbacks=[interrupt])
-    learner.config = replace(learner.config, learning_rate=1e6)
+    learner.state.student.learning_rate = 1e6
     with pytest.raises(DivergedError, match="earlier state is kept"):
         learner.learn(tasks()[1], True, 60)
     assert same_weights(learner, twin)
@@ -234,16 +241,26 @@ def test_replay_follows_the_number_of_tasks_that_an_expert_holds():
     learner, (first, second, _) = tiny(), tasks()
     for task in (first[:300], second[:300], first[300:600], first[600:]):
         learner.learn(task, steps=1)
-    replay = learner.replay(learner.teacher.weights())
-    assert (learner.teacher.table().expert[replay.modes(4000)] == 0).float().mean() == pytest.approx(0.75, abs=0.03)
+    replay = learner.state.replay()
+    rows = replay.of(replay.table.weights())(4000).rows
+    assert (replay.table.expert[rows] == 0).float().mean() == pytest.approx(0.75, abs=0.03)
 
 
 def test_users_add_a_rule_an_expert_and_a_network(monkeypatch, tmp_path):
-    monkeypatch.setitem(RULES, "bright", lambda check: dict.fromkeys(check.domains, check.pixels.mean() / 255))
-    monkeypatch.setitem(KINDS, "mine", type("Mine", (GanExpert,), {}))
-    smooth = Family(lambda *shape: networks.mlp_reader(*shape).insert(2, nn.GELU()), networks.mlp_writer)
+    @dataclass(frozen=True)
+    class MySettings(GanExpert.Settings):
+        flavour: int = number(1, 1, 3)
+
+    class Bright(Rule):
+        def scores(self, check):
+            return dict.fromkeys(check.domains, check.pixels.mean() / 255)
+
+    monkeypatch.setitem(RULES, "bright", Bright)
+    monkeypatch.setitem(EXPERTS, "mine", type("Mine", (GanExpert,), {"Settings": MySettings}))
+    smooth = Family(lambda *shape: families.mlp_encoder(*shape).insert(2, nn.GELU()), families.mlp_decoder)
     monkeypatch.setitem(NETWORKS, "smooth", smooth)
-    taught(count=3, rule="bright", threshold=0.5, expert="mine", network="smooth").save(tmp_path)
+    taught(count=3, rule="bright", threshold=0.5, expert="mine", network="smooth", flavour=2).save(tmp_path)
+    assert fastlife.load(tmp_path).config.of(MySettings).flavour == 2
     assert [task["decision"] for task in fastlife.load(tmp_path).tasks] == ["expand", "expand", "reuse"]
 
 
@@ -313,8 +330,8 @@ def test_samples_without_a_seed_follow_torchs_state():
 @pytest.mark.parametrize("method", METHODS)
 def test_withholding_lasts_until_the_label_comes_again(method, tmp_path):
     def replayed(learner):
-        modes = learner.replay(learner.teacher.weights())(2000).modes
-        return {learner.labels[index] for index in learner.teacher.table().label[modes].tolist()}
+        replay = learner.state.replay()
+        return {replay.table.clusters[row].label for row in replay.of(replay.table.weights())(2000).rows.tolist()}
 
     learner, (first, second, third) = taught(method, count=1), tasks()
     learner.learn(second[:300], True, 2, withhold=GROUPS[0])
@@ -326,3 +343,27 @@ def test_withholding_lasts_until_the_label_comes_again(method, tmp_path):
     assert learner.export(tmp_path / "model")["files"]
     learner.learn(scenarios.only(first, ["Trouser"]), True, 2)
     assert replayed(learner) == {"Trouser", *GROUPS[1], *GROUPS[2]}
+
+
+@pytest.mark.parametrize("method", [*METHODS, "reservoir"])
+def test_a_student_is_rebuilt_from_the_memories_alone(method):
+    learner, tests = after_two_tasks(method), tasks("test", channels=1)[:2]
+    before = learner.encode(tests[0])
+    rebuilt = learner.rebuild(steps=600)
+    assert torch.equal(before, learner.encode(tests[0]))
+    for test in tests:
+        found = evaluate(rebuilt, test)
+        assert found["mse"] < 1.5 * evaluate(learner, test)["mse"]
+        assert found["accuracy"] > 0.7
+
+
+def test_a_student_is_rebuilt_from_any_of_the_memories(tmp_path):
+    learner, (first, second, third) = after_two_tasks("gmm"), tasks("test", channels=1)
+    learner.rebuild([1], steps=300).save(tmp_path)
+    rebuilt = fastlife.load(tmp_path, device="cpu")
+    assert (rebuilt.experts, set(rebuilt.labels), len(rebuilt.tasks)) == ([1], set(GROUPS[1]), 1)
+    assert evaluate(rebuilt, second)["mse"] < 1.5 * evaluate(learner, second)["mse"]
+    assert evaluate(rebuilt, first)["mse"] > 3 * evaluate(learner, first)["mse"]
+    assert rebuilt.learn(third, True, 2)["expert"] == 2
+    with pytest.raises(InputError, match="cannot replay"):
+        after_two_tasks("finetune").rebuild()

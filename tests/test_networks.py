@@ -100,7 +100,7 @@ def test_a_linear_critic_of_unit_norm_pays_nothing(where):
 
 
 def test_conditions_project_the_output():
-    critic, (real, fake), mix = NETWORKS["conv"].reader(32, 3, 4, 6), torch.rand(2, 5, 3, 32, 32), torch.rand(5)
+    critic, (real, fake), mix = NETWORKS["conv"].encoder(32, 3, 4, 6), torch.rand(2, 5, 3, 32, 32), torch.rand(5)
     condition, results = torch.randn(5, 6), []
     for backend in ("cpp", "reference"):
         critic.zero_grad()
@@ -224,7 +224,7 @@ def test_forward_is_differentiable(where, name):
 @pytest.mark.parametrize("family", NETWORKS)
 @pytest.mark.parametrize(("size", "channels"), [(32, 3), (64, 1), (128, 3)])
 def test_own_networks_run_on_the_kernels(family, size, channels):
-    writer, reader = NETWORKS[family].writer(size, channels, 2, 7), NETWORKS[family].reader(size, channels, 2, 5)
+    writer, reader = NETWORKS[family].decoder(size, channels, 2, 7), NETWORKS[family].encoder(size, channels, 2, 5)
     z = torch.randn(3, 7)
     images = ops.forward(writer, z, "cpp")
     assert images.shape == (3, channels, size, size)
@@ -254,7 +254,7 @@ def test_bank_refusals_and_empty_batch():
 
 
 def test_auto_leaves_wide_ordinary_convolutions_to_pytorch():
-    critic, (real, fake), mix = NETWORKS["thesis"].reader(32, 3, 16, 1), torch.rand(2, 32, 3, 32, 32), torch.rand(32)
+    critic, (real, fake), mix = NETWORKS["thesis"].encoder(32, 3, 16, 1), torch.rand(2, 32, 3, 32, 32), torch.rand(32)
     with ops.record_backends() as used:
         ops.wgan_gp_loss(critic, real, fake, mix).backward()
     assert used == {"reference", "cpp"}

@@ -16,8 +16,10 @@ import fastlife
 from fastlife.data import Images, Reader, scenarios
 from fastlife.data.images import join
 from fastlife.evaluation import evaluate
-from fastlife.parts import features, privacy
-from fastlife.parts.patchworks import HANDFUL, faithful, patchworks
+from fastlife.features.appearance import appearance
+from fastlife.privacy import guard
+from fastlife.privacy.patchworks import HANDFUL, faithful, patchworks
+from fastlife.snapshots import snapshot
 from fastlife_export import Runtime
 from helpers import METHODS, TINY, error, tasks, tiny
 
@@ -43,7 +45,7 @@ def attacks(learner, images, label=None):
     for _ in range(10):
         rounds.append(learner.reconstruct(rounds[-1]))
     width = learner.encode(x).shape[1]
-    stored = torch.cat([t for t in learner.snapshot()[1].values() if t.ndim == 2 and t.shape[1] == width])
+    stored = torch.cat([t for t in snapshot(learner.state)[1].values() if t.ndim == 2 and t.shape[1] == width])
     found = {
         "samples": psnr_to_nearest(x, torch.cat(rounds)),
         "vectors": psnr_to_nearest(x, learner.decode(stored)),
@@ -77,7 +79,7 @@ def test_the_attacks_do_find_photos_that_are_not_guarded():
 
 
 def guarded(images, labels, known=False):
-    return privacy.guarded(images, torch.tensor(labels), (256, 1024), known, False)
+    return guard.guarded(images, torch.tensor(labels), (256, 1024), known, False)
 
 
 @settings(max_examples=25)
@@ -92,7 +94,7 @@ def test_what_is_shown(sizes, copies, known):
         real = rows[rows < len(images)].tolist()
         assert len({images.digests[row] for row in real} - held_out) == len(real)
         assert all(count >= HANDFUL for count in shown.labels[real].unique(return_counts=True)[1])
-        assert all(sizes[label + 1] >= HANDFUL for label in shown.labels[rows].tolist() if label != privacy.POOLED)
+        assert all(sizes[label + 1] >= HANDFUL for label in shown.labels[rows].tolist() if label != guard.POOLED)
 
 
 def test_a_large_even_task_is_shown_as_it_is():
@@ -115,7 +117,7 @@ def test_a_class_of_one_leaves_no_trace_outside_the_classifier(method):
     for single in photos()[398:399], photos()[399:]:
         learner = tiny(method)
         learner.learn(join([photos()[:300], replace(single, labels=["single"])]), True, 8)
-        found.append(learner.snapshot()[1])
+        found.append(snapshot(learner.state)[1])
         assert learner.sample(3, label="single").isfinite().all()
     trained = [name for name in found[0] if "decoder" in name or "generator" in name or "encoder" in name]
     assert all(torch.equal(found[0][name], found[1][name]) for name in trained)
@@ -124,12 +126,12 @@ def test_a_class_of_one_leaves_no_trace_outside_the_classifier(method):
 def test_a_handful_leave_no_statistic_of_their_own():
     learner, handful = tiny(), photos()[:4]
     learner.learn(handful, steps=1)
-    signature = learner.teacher.domains[0].signature["appearance"]
-    thumbnails = features.appearance(learner.preprocess(handful))[:, :64]
+    signature = learner.state.memories.domains[0].signature["appearance"]
+    thumbnails = appearance(learner.preprocess(handful))[:, :64]
     assert signature.mean[:64].std() < thumbnails.mean(0).std() / 4
     assert torch.linalg.matrix_rank(signature.scatter) > 100
     assert learner.learn(handful, steps=1)["decision"] == "reuse"
-    assert torch.equal(learner.teacher.domains[0].signature["appearance"].mean, signature.mean)
+    assert torch.equal(learner.state.memories.domains[0].signature["appearance"].mean, signature.mean)
 
 
 @pytest.mark.parametrize("version", [1, 2])

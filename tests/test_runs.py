@@ -18,9 +18,10 @@ import torch
 import fastlife
 from fastlife import InputError
 from fastlife.data.images import join
-from fastlife.methods.learner import Session
-from fastlife.methods.resumable import learn_into
+from fastlife.learning import Request
+from fastlife.resuming import learn_into
 from fastlife.runs import FORMAT, RunFolder
+from fastlife.snapshots import snapshot
 from helpers import METHODS, TINY, error, python, same_weights, tasks, taught, tiny
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -76,7 +77,7 @@ def test_a_full_disk_at_any_write_loses_nothing(tmp_path, monkeypatch, method):
     def attempt(run):
         learner = fastlife.load(run, device="cpu") if RunFolder(run).exists() else tiny(method, max_experts=2)
         with RunFolder(run).locked(create=True) as folder:
-            learn_into(folder, learner, work, Session(2), interval=0)
+            learn_into(folder, learner.state, learner.origins, work, Request(2), interval=0)
         return learner
 
     expected, sync = attempt(tmp_path / "unbroken"), os.fsync
@@ -154,9 +155,9 @@ def test_nothing_else_is_ever_overwritten(tmp_path):
 def test_undo(tmp_path, method):
     learner = tiny(method, memory=512)
     with RunFolder(tmp_path).locked(create=True) as folder:
-        learn_into(folder, learner, [tasks()[0]], Session(2))
+        learn_into(folder, learner.state, learner.origins, [tasks()[0]], Request(2))
         before, names = fastlife.load(tmp_path), {file.name for file in tmp_path.glob("state-*")}
-        learn_into(folder, learner, [tasks()[1]], Session(2))
+        learn_into(folder, learner.state, learner.origins, [tasks()[1]], Request(2))
         assert folder.undo() == [tasks()[1].name]
         with pytest.raises(InputError, match="nothing to undo"):
             folder.undo()
@@ -173,7 +174,8 @@ def test_a_run_holds_no_image_and_does_not_grow_with_the_data(tmp_path, method):
         learner.save(tmp_path / str(copies))
         sizes.append(sum(file.stat().st_size for file in (tmp_path / str(copies)).iterdir()))
         assert all(
-            t.dtype != torch.uint8 and not {1000, 10_000, 5000} & set(t.shape) for t in learner.snapshot()[1].values()
+            t.dtype != torch.uint8 and not {1000, 10_000, 5000} & set(t.shape)
+            for t in snapshot(learner.state)[1].values()
         )
     assert sizes[1] == pytest.approx(sizes[0], rel=0.03)
 
@@ -254,7 +256,7 @@ def on_one_and_two_processes(tmp_path, sources, *options):
 @pytest.mark.parametrize("method", ["gmm", "cgkd"])
 def test_two_processes_match_one(tmp_path, sources, method):
     learners = on_one_and_two_processes(tmp_path, sources, "--method", method)
-    assert error(*(torch.cat([p.flatten() for p in learner.modules.parameters()]) for learner in learners)) < 1e-3
+    assert error(*(torch.cat([p.flatten() for p in learner.state.modules.parameters()]) for learner in learners)) < 1e-3
 
 
 @pytest.mark.parametrize(("method", "optimisers"), [("dts", 4), ("lgaa", 5)])
@@ -262,13 +264,14 @@ def test_two_processes_give_a_gan_the_gradients_of_one(tmp_path, sources, method
     """Some of a critic's gradients cancel to rounding noise, which Adam turns into whole steps. So the weights
     are held still, and each optimiser's moments are compared."""
     rates = [word for name in ("", "expert_", "critic_") for word in ("--set", f"{name}learning_rate=1e-8")]
-    one, two = (run.optimiser_states for run in on_one_and_two_processes(tmp_path, sources, "--method", method, *rates))
-    assert len(one) == optimisers
-    for name, state in one.items():
-        assert (
-            error(*(torch.cat([s[key][0].flatten() for key in state if key != "count"]) for s in (state, two[name])))
-            < 1e-4
-        )
+    one, two = (
+        snapshot(run.state).tensors for run in on_one_and_two_processes(tmp_path, sources, "--method", method, *rates)
+    )
+    names = {key.rpartition("/")[0] for key in one if key.startswith("optimisers/")}
+    assert len(names) == optimisers
+    for name in names:
+        keys = [key for key in one if key.startswith(f"{name}/") and not key.endswith("count")]
+        assert error(*(torch.cat([tensors[key][0].flatten() for key in keys]) for tensors in (one, two))) < 1e-4
 
 
 @pytest.mark.parametrize("code", [errno.EINVAL, errno.EACCES, errno.ENOTSUP])
@@ -308,7 +311,7 @@ def test_a_lost_manifest_is_recovered_from_the_states(cli, tmp_path, two_states,
     assert "fastlife recover" in cli("status", tmp_path)
     assert cli("recover", tmp_path).startswith("recovered")
     assert same_weights(two_states[1], fastlife.load(tmp_path))
-    assert fastlife.load(tmp_path).snapshot()[0] == two_states[1].snapshot()[0]
+    assert snapshot(fastlife.load(tmp_path).state)[0] == two_states[1].snapshot()[0]
     cli("undo", tmp_path)
     assert same_weights(two_states[0], fastlife.load(tmp_path))
 

@@ -2,16 +2,13 @@
 
 import functools
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import fastlife
-from fastlife.config import configure
 from fastlife.data import Images, Reader, scenarios
-from fastlife.methods.dts import Dts
-from fastlife.methods.learner import Learner
+from fastlife.learner import Learner
 
 FILES = {
     "mnist": ["mnist"],
@@ -69,17 +66,16 @@ class Trial:
 
     def judge(self, images: Images) -> Learner:
         """A classifier trained on these images alone, always with the same settings."""
-        config = configure(
-            method="finetune", seed=self.seed, channels=images.pixels.shape[3], augment=0.5, student_width=2
+        judge = fastlife.create(
+            "finetune",
+            device=self.device,
+            seed=self.seed,
+            channels=images.pixels.shape[3],
+            augment=0.5,
+            student_width=2,
         )
-        judge = _Classifier(config, self.device, "auto", None)
         judge.learn(images, True, steps=1500)
         return judge
-
-
-class _Classifier(Dts):
-    def jobs(self, lesson: Any) -> Iterator[Any]:
-        return self.classifier_jobs(lesson)
 
 
 def accuracy(learner: Learner, images: Images, **how: Any) -> float:

@@ -11,7 +11,7 @@ from fastlife import ops
 from fastlife.data import Images, Reader, scenarios
 from fastlife.data.images import join
 from fastlife.evaluation import interpolation_error
-from fastlife.parts import features
+from fastlife.features import extractors
 
 EXTRACTOR = "resnet18@64"
 
@@ -21,19 +21,19 @@ def _mse(learner, images: Images, output: torch.Tensor) -> float:
 
 
 def _measure(trial: Trial, learner, tests: list[Images], start: float) -> dict:
-    result = {"minutes": (time.perf_counter() - start) / 60, "experts": len(learner.teacher.ids)}
+    result = {"minutes": (time.perf_counter() - start) / 60, "experts": len(learner.experts)}
     result["mse"] = [_mse(learner, test, learner.reconstruct(test)) for test in tests]
     result["mean_mse"] = mean(result["mse"])
-    result["student_parameters"] = sum(p.numel() for p in learner.student.parameters())
+    result["student_parameters"] = sum(p.numel() for p in learner.state.student.parameters())
     if learner.config.preset == "paper":
         result["sampled_mse"] = [_mse(learner, t, learner.decode(learner.encode(t, sampled=True))) for t in tests]
     if learner.config.expert == "vae":
         result["mixture_mse"] = [_mse(learner, test, learner.reconstruct(test, teacher=True)) for test in tests]
     if not trial.brief:  # all domains together, 5,000 images in all
         real = join([test[: 5000 // len(tests)] for test in tests])
-        function = learner.extractor(EXTRACTOR)
+        function = learner.state.extractors[EXTRACTOR]
         sets = real, learner.reconstruct(real), learner.sample(len(real), seed=0)
-        own, *others = (features.moments(function, learner.reader.read(s).pixels, learner.device) for s in sets)
+        own, *others = (extractors.moments(function, learner.reader.read(s).pixels, learner.device) for s in sets)
         result["frechet_reconstructions"], result["frechet_samples"] = (
             float(ops.frechet_distance(own, m)) for m in others
         )
@@ -50,7 +50,10 @@ def domains(trial: Trial) -> dict:
         for train in trains:
             learner.learn(train, steps=trial.steps)
     result = _measure(trial, learner, list(tests), start)
-    if (learner.config.method, learner.config.preset) != ("dts", "default") or trial.brief:
+    if (learner.config.method, learner.config.preset) != ("dts", "default"):
+        return result
+    result["rebuilt"] = _measure(trial, learner.rebuild(), list(tests), start)
+    if trial.brief:
         return result
     result["interpolation_mse"] = interpolation_error(learner, tests[0], tests[1])
     for task, name in enumerate(["mnist", "fashion"]):
@@ -88,7 +91,7 @@ def returns(trial: Trial) -> dict:
     learner = trial.learner("cgkd")
     learner.learn(join([a[:12_800], b[:12_800], a[12_800:25_600], b[12_800:25_600]]), steps=trial.steps)
     result = {
-        "abab_experts": len(learner.teacher.ids),
+        "abab_experts": len(learner.experts),
         "abab_mse": [_mse(learner, test, learner.reconstruct(test)) for test in (a_test, b_test)],
         "batches_to_notice": [(t["end_noticed"] - t["start"] - t["images"]) / 64 for t in learner.tasks[:-1]],
     }
@@ -101,7 +104,7 @@ def returns(trial: Trial) -> dict:
     for budget in (32, 3):
         learner = trial.learner("cgkd", max_experts=budget)
         learner.learn(join([train[:6400] for train, _ in pairs]), steps=trial.steps)
-        result[f"budget_{budget}_experts"] = len(learner.teacher.ids)
+        result[f"budget_{budget}_experts"] = len(learner.experts)
         result[f"budget_{budget}_mse"] = [_mse(learner, test, learner.reconstruct(test)) for _, test in pairs]
     return result
 

@@ -18,7 +18,7 @@ def _sequence(trial: Trial, learner, pairs: list, task_known: bool = False) -> d
         learner.learn(train, True, trial.steps)
         seconds += time.perf_counter() - start
         matrix.append([accuracy(learner, test) for test in tests])
-    result = {"minutes": seconds / 60, "experts": len(learner.teacher.ids), "accuracy": matrix[-1], **summarise(matrix)}
+    result = {"minutes": seconds / 60, "experts": len(learner.experts), "accuracy": matrix[-1], **summarise(matrix)}
     if task_known:
         experts = [task["expert"] for task in learner.tasks]
         result["task_known"] = mean(accuracy(learner, t, expert=e) for t, e in zip(tests, experts, strict=True))

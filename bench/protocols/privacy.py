@@ -11,6 +11,7 @@ from bench.protocols.common import Trial, photographs
 from fastlife import InputError
 from fastlife.data import Images
 from fastlife.data.images import join
+from fastlife.snapshots import snapshot
 from fastlife_export import Runtime
 
 SAMPLES, ROUNDS = 256, 10
@@ -33,7 +34,7 @@ def _attacks(learner, photos: torch.Tensor, label=None) -> dict:
         learner.export(folder)
         runtime = Runtime(folder)
         width = runtime.encode(photos[:1].numpy()).shape[1]
-        stored = [t.float() for t in learner.snapshot()[1].values() if t.ndim == 2 and t.shape[1] == width]
+        stored = [t.float() for t in snapshot(learner.state)[1].values() if t.ndim == 2 and t.shape[1] == width]
         starts = {"samples": runtime.sample(SAMPLES, label, seed=0), "vectors": runtime.decode(torch.cat(stored))}
         with contextlib.suppress(InputError):  # a method without generators
             starts["teacher"] = learner.sample(SAMPLES, label=label, teacher=True, seed=0)

@@ -1,4 +1,4 @@
-"""Writing a student as ONNX, and running it. Nothing here imports PyTorch."""
+"""Reading images, and running an exported student. Nothing here imports PyTorch."""
 
 from typing import TYPE_CHECKING, Any
 

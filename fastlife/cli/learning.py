@@ -1,7 +1,6 @@
 """Commands that change a run, or say what is in it."""
 
 import contextlib
-import dataclasses
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,17 +19,10 @@ from fastlife.runs.summary import explain, memorisation_notice, summary
 from fastlife.training.launch import is_first
 
 
-def _config(folder: RunFolder, given: dict[str, Any]) -> settings.Config:
-    """A run that has learnt nothing yet takes any settings."""
-    if folder.origin() is None:
-        return settings.configure(**given)
-    return settings.continued(folder.manifest()["current"]["learner"]["config"], given, folder.path)
-
-
 def learn(
     run: options.Run,
     sources: options.Sources,
-    method: Annotated[str | None, Option(help=f"{', '.join(settings.PRESETS)}.  [default: dts]")] = None,
+    method: Annotated[str | None, Option(help=f"{options.METHODS}  [default: dts]")] = None,
     labels: Annotated[bool, Option("--labels", help="Learn the labels too: sub-folders, or y beside x.")] = False,
     steps: Annotated[int | None, Option(help="Updates a task.  [default: by the number of images]")] = None,
     size: Annotated[int | None, Option(help="Image side: 32, 64 or 128.  [default: 32]")] = None,
@@ -60,9 +52,8 @@ def learn(
     flags |= {"labels": labels or None, "steps": steps, "device": device, "backend": backend}
     given = (settings.read_toml(config) if config else {}) | dict(map(settings.assignment, set_ or []))
     given |= {name: value for name, value in flags.items() if value is not None}
-    call, folder = settings.Call(**settings.checked(given, settings.Call, settings.Config)), RunFolder(run)
-    given = {name: value for name, value in given.items() if name not in vars(call)}
-    wanted = _config(folder, given)
+    for_call = {name: given.pop(name) for name in settings.defaults(settings.Call) if name in given}
+    call, folder = settings.Call(**settings.checked(for_call, [settings.Call])), RunFolder(run)
     if targets and len(targets) != len(sources):
         raise InputError(f"there are {len(sources)} sources and {len(targets)} --targets; give one for each source")
 
@@ -72,11 +63,15 @@ def learn(
             stack.enter_context(folder.locked(create=True))
             stack.enter_context(folder.announcing(" + ".join(sources)))
 
-        from fastlife.methods.learner import Session
-        from fastlife.methods.resumable import learn_into, require_learnable
+        from fastlife.learning import Request
+        from fastlife.resuming import learn_into, require_learnable
+        from fastlife.settings import continued
         from fastlife.training import distributed, logs
 
-        learner = fastlife.create(device=call.device, backend=call.backend, **dataclasses.asdict(wanted))
+        where: dict[str, Any] = {"device": call.device, "backend": call.backend}
+        if folder.origin():  # a run that has learnt nothing yet takes any settings
+            given = continued(folder.manifest()["current"]["learner"]["config"], given, run).flat()
+        learner = fastlife.create(**where, **given)
         stack.enter_context(distributed.launched(learner.device))
         distributed.require_same(folder.origin(), f"do not share {run}; put the run where every process sees it")
         show, tasks = stack.enter_context(progress(first)), []
@@ -84,16 +79,16 @@ def learn(
             for source, paired in zip(sources, targets or [None] * len(sources), strict=True):  # type: ignore[list-item]
                 show({"event": "busy", "name": f"reading {source}"})
                 tasks.append(learner.reader.read(source, call.labels or None, targets=paired))
-            require_learnable(learner, tasks)
+            require_learnable(learner.state, tasks)
             if first and not locked:
                 stack.enter_context(folder.locked(create=True))
         if distributed.agreed(folder.origin()):
-            kept = {name: value for name, value in dataclasses.asdict(wanted).items() if name != "features"}
-            learner = fastlife.load(run, device=call.device, backend=call.backend, **kept)
+            kept = {name: value for name, value in learner.config.flat().items() if name != "features"}
+            learner = fastlife.load(run, **where, **kept)
         callbacks: list[Any] = [show, logs.JsonLines(folder.path / LOG)] if first else []
         callbacks += [logs.TensorBoard(folder.path / "tensorboard")] if first and tensorboard else []
-        session = Session(call.steps or None, withhold or (), callbacks)
-        records = learn_into(folder, learner, tasks, session, checkpoint_seconds, again)
+        request = Request(call.steps or None, withhold or (), callbacks)
+        records = learn_into(folder, learner.state, learner.origins, tasks, request, checkpoint_seconds, again)
     if first:
         answer(summary(folder), as_json, *_task_table(records) if records else [f"{run} has nothing new to learn"])
 

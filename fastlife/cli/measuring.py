@@ -10,7 +10,7 @@ from typer import Argument, Option
 import fastlife
 from fastlife.cli import options
 from fastlife.cli.output import answer, destination, progress, table
-from fastlife.config import configure, unknown
+from fastlife.errors import unknown
 
 
 def eval_(
@@ -62,13 +62,15 @@ def predict(
     as_json: options.Json = False,
 ) -> None:
     """Write a CSV with each image's name, expert, novelty score and, where labels were learnt, label."""
+    from fastlife import inference
+
     learner = fastlife.load(run, device=device, backend=backend)
     rows: list[tuple[Any, ...]] = []
-    novelty = learner.novelty()
+    novelty = inference.novelty(learner.state)
     with destination(output, ".csv", ".txt"):
         for batch in learner.reader.batches(source, split="test"):
             names = batch.names or range(len(rows), len(rows) + len(batch))
-            scores = [round(score, 4) for score in learner.each(batch, novelty).tolist()]
+            scores = [round(score, 4) for score in learner.apply(novelty, batch).tolist()]
             labels = [learner.predict(batch, teacher)] if learner.labels else []
             rows += zip(names, learner.predict_expert(batch, teacher), scores, *labels, strict=True)
         header = ["name", "expert", "score", "label"][: len(rows[0])]
@@ -127,18 +129,19 @@ def distance(
     as_json: options.Json = False,
 ) -> None:
     """The Fréchet distance between two sources."""
-    from fastlife.methods.state import choose_device
-    from fastlife.parts import features as extracting
+    from fastlife.devices import choose_device
+    from fastlife.features import extractors
+    from fastlife.settings import configure
 
     configure(size=size, channels=channels)
     where, reader, sets = choose_device(device), fastlife.data.Reader(size, channels), []
-    function = extracting.extractor(features, where)
+    function = extractors.extractor(features, where)
     with progress() as show:
         for source in (a, b):
             images, parts = reader.read(source), []
             for start in range(0, len(images), 256):
                 show({"event": "busy", "name": f"features of {source}", "done": start, "total": len(images)})
-                parts.append(extracting.moments(function, images.pixels[start : start + 256], where))
+                parts.append(extractors.moments(function, images.pixels[start : start + 256], where))
                 parts = [sum(parts[1:], parts[0])]
             sets += parts
     value = float(fastlife.ops.frechet_distance(sets[0], sets[1], backend))
@@ -165,7 +168,8 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Time the expansion check and the other ops at your sizes, beside stock PyTorch."""
-    from fastlife.methods.state import choose_device
+    from fastlife.devices import choose_device
+    from fastlife.settings import configure
     from fastlife.speed import cases
     from fastlife.speed.timing import hardware, race
 

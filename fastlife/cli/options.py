@@ -20,3 +20,4 @@ Expert = Annotated[int | None, Option(help="Use this expert alone.")]
 Size = Annotated[int, Option(help="Image side: 32, 64 or 128.")]
 Channels = Annotated[int, Option(help="3 for colour, 1 for grey.")]
 FEATURES = "appearance, pixels, or a timm model such as resnet18@64 or inception_v3.tv_in1k."
+METHODS = "dts, cgkd, gmm, lgaa or cycle-cvae; or a baseline: finetune, reservoir, joint or lts."

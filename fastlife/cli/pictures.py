@@ -13,7 +13,7 @@ from fastlife.errors import InputError
 
 if TYPE_CHECKING:
     from fastlife.data import Images
-    from fastlife.methods.learner import Learner
+    from fastlife.learner import Learner
 
 
 def _first(learner: "Learner", source: str, count: int) -> "Images":

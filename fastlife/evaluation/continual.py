@@ -9,9 +9,9 @@ import torch
 from fastlife.data.sources import Source
 from fastlife.errors import InputError
 from fastlife.evaluation.metrics import evaluate
-from fastlife.methods.learner import Learner, Session
-from fastlife.methods.model import Model
-from fastlife.parts.vae import reconstruction_error
+from fastlife.learner import Learner
+from fastlife.learning import Request, learn_task
+from fastlife.training.vae import reconstruction_error
 
 
 def accuracy_matrix(
@@ -38,13 +38,15 @@ def summarise(matrix: Any) -> dict[str, float]:
     }
 
 
-def interpolation_error(model: Model, first: Source, second: Source, pairs: int = 1000) -> float:
+def interpolation_error(learner: Learner, first: Source, second: Source, pairs: int = 1000) -> float:
     """Thesis eq. 5.24: the MSE between `second` and the decoding of 0.2 of first's latent and 0.8 of its own."""
-    a, b = (model.reader.read(source, split="test").sample(pairs, seed) for seed, source in enumerate((first, second)))
-    count, width = min(len(a), len(b)), model.config.latent
-    latent = model.encode(b[:count])
-    latent[:, :width] = torch.lerp(model.encode(a[:count])[:, :width], latent[:, :width], 0.8)
-    return float(reconstruction_error(model.decode(latent), model.preprocess(b[:count])).mean())
+    a, b = (
+        learner.reader.read(source, split="test").sample(pairs, seed) for seed, source in enumerate((first, second))
+    )
+    count, width = min(len(a), len(b)), learner.state.student.z_width
+    latent = learner.encode(b[:count])
+    latent[:, :width] = torch.lerp(learner.encode(a[:count])[:, :width], latent[:, :width], 0.8)
+    return float(reconstruction_error(learner.decode(latent), learner.preprocess(b[:count])).mean())
 
 
 def transfer_curve(learner: Learner, source: Source, labels: Any = None, steps: int | None = None) -> list[float]:
@@ -58,5 +60,5 @@ def transfer_curve(learner: Learner, source: Source, labels: Any = None, steps: 
         if "mse" in event.get("losses", ()):
             curve.append(event["losses"]["mse"])
 
-    learner.run(learner.reader.read(source, labels), Session(steps, callbacks=[note], report_every=1))
+    learn_task(learner.state, learner.reader.read(source, labels), Request(steps, callbacks=[note], report_every=1))
     return curve

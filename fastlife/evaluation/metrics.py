@@ -5,11 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastlife import inference
 from fastlife.data.sources import Source, name_of
-from fastlife.methods.model import Model
+from fastlife.data.tensors import tensors
+from fastlife.features import extractors
+from fastlife.learner import Learner
 from fastlife.ops import Moments, frechet_distance
-from fastlife.parts import features
-from fastlife.parts.vae import reconstruction_error
+from fastlife.state import evaluating
+from fastlife.training.vae import reconstruction_error
 
 WINDOW = 7
 
@@ -33,7 +36,7 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
 
 
 def evaluate(
-    model: Model,
+    learner: Learner,
     source: Source,
     labels: Any = True,
     *,
@@ -45,31 +48,32 @@ def evaluate(
 
     With `teacher` or `expert`, a teacher of VAE experts answers in place of the student.
     """
-    reconstruct = model.reconstructor(teacher, expert)
-    function = None if frechet is None else model.extractor(frechet)
+    learner.state.require_learnt()
+    reconstruct = inference.reconstructor(learner.state, teacher, expert)
+    function = None if frechet is None else learner.state.extractors[frechet]
     sums, count, hits, labelled = torch.zeros(3, dtype=torch.float64), 0, 0, 0
     moments: dict[str, Moments] = {}
-    with model.using():
-        for batch in model.reader.batches(source, labels if model.labels else None, "test", optional=True):
+    with evaluating():
+        for batch in learner.reader.batches(source, labels if learner.labels else None, "test", optional=True):
             outputs = []
-            for x in features.tensors(batch.pixels, model.device, 2**18):
+            for x in tensors(batch.pixels, learner.device, 2**18):
                 y = reconstruct(x)
                 outputs += [y.cpu()] if function else []
                 error = reconstruction_error(y, x)
                 sums += torch.stack([error, psnr(error, x[0].numel()), ssim(x, y)]).sum(1).cpu()
             count += len(batch)
             if function:
-                drawn = model.sample(len(batch), expert, teacher=teacher, seed=count)
+                drawn = learner.sample(len(batch), expert, teacher=teacher, seed=count)
                 for key, images in (
                     ("real", batch.pixels),
                     ("reconstructions", torch.cat(outputs)),
                     ("samples", drawn),
                 ):
                     pixels = images.permute(0, 2, 3, 1).numpy() if isinstance(images, Tensor) else images
-                    found = features.moments(function, pixels, model.device)
+                    found = extractors.moments(function, pixels, learner.device)
                     moments[key] = moments[key] + found if key in moments else found
             if batch.labels is not None:
-                pairs = zip(batch.labels, model.predict(batch, teacher, expert), strict=True)
+                pairs = zip(batch.labels, learner.predict(batch, teacher, expert), strict=True)
                 correct = [str(label) == str(guess) for label, guess in pairs if label is not None]
                 hits, labelled = hits + sum(correct), labelled + len(correct)
     result: dict[str, Any] = {"name": name_of(source), "count": count}

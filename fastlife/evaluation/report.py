@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fastlife.evaluation.pictures import grid
-from fastlife.methods.learner import Learner
+from fastlife.learner import Learner
 from fastlife.runs.summary import explain
+from fastlife.snapshots import parameter_counts
 
 COLUMNS = 12
 LEGEND = 12  # experts; a longer legend would cover the chart
@@ -48,7 +49,7 @@ def _by_expert(axes: Axes, values: list[dict[int, float]]) -> None:
 
 
 def _scores(axes: Axes, learner: Learner) -> None:
-    axes.axhline(learner.config.threshold, color="black", linestyle="--", label="threshold")
+    axes.axhline(learner.config.parts["threshold"], color="black", linestyle="--", label="threshold")
     _by_expert(axes, [dict(zip(task["experts"], task["scores"], strict=True)) for task in learner.tasks])
     axes.set_ylabel("score of the new images")
 
@@ -59,11 +60,11 @@ def _replay_error(axes: Axes, learner: Learner) -> None:
 
 
 def _latents(axes: Axes, learner: Learner) -> None:
-    count = max(20, 1500 // len(learner.teacher.ids))
-    z = torch.cat([learner.encode(learner.sample(count, expert, seed=expert)) for expert in learner.teacher.ids])
+    count = max(20, 1500 // len(learner.experts))
+    z = torch.cat([learner.encode(learner.sample(count, expert, seed=expert)) for expert in learner.experts])
     z = torch.nn.functional.pad(z - z.mean(0), (0, 1))
     plane = z @ torch.linalg.svd(z, full_matrices=False).Vh[:2].T
-    for expert, points in zip(learner.teacher.ids, plane.split(count), strict=True):
+    for expert, points in zip(learner.experts, plane.split(count), strict=True):
         axes.scatter(
             points[:, 0], points[:, 1], s=8, alpha=0.6, linewidths=0, color=f"C{expert % 10}", label=f"expert {expert}"
         )
@@ -77,15 +78,15 @@ def _time(axes: Axes, learner: Learner) -> None:
 
 
 def render(learner: Learner, title: str) -> str:
-    learner.require_learnt()
-    ids, experts = learner.teacher.ids, []
+    learner.state.require_learnt()
+    ids, experts = learner.experts, []
     for expert in ids:
-        rows = [learner.sample(COLUMNS, expert, teacher=True, seed=0)] if learner.teacher[expert].sampler() else []
-        picture = grid(torch.cat([*rows, learner.sample(COLUMNS, expert, seed=0)]), COLUMNS)
-        names = dict.fromkeys(
-            task["name"] for task in learner.tasks if learner.teacher.domains[task["expert"]].expert == expert
+        rows = (
+            [learner.sample(COLUMNS, expert, teacher=True, seed=0)] if learner.state.memories[expert].sampler() else []
         )
-        experts.append({"id": expert, "tasks": list(names), "picture": _address(picture.save)})
+        picture = grid(torch.cat([*rows, learner.sample(COLUMNS, expert, seed=0)]), COLUMNS)
+        tasks = learner.state.memories[expert].contents.tasks
+        experts.append({"id": expert, "tasks": tasks, "picture": _address(picture.save)})
     starts = (ids * 4)[: min(8, max(4, len(ids)))]
     ends = [
         torch.cat([learner.sample(1, e, seed=seed + i) for i, e in enumerate(order)])
@@ -100,12 +101,12 @@ def render(learner: Learner, title: str) -> str:
     return template.render(
         values,
         title=title,
-        config=learner.config,
+        config=learner.config.flat(),
         labels=learner.labels,
         experts=experts,
         explain=explain,
         tasks=learner.tasks,
-        generates=learner.teacher[ids[0]].sampler() is not None,
-        parameters=sum(p.numel() for p in learner.student.parameters()),
+        generates=learner.state.memories[ids[0]].sampler() is not None,
+        parameters=parameter_counts(learner.state)["student"],
         paths=_address(grid(learner.interpolate(ends[0], ends[1], COLUMNS).flatten(0, 1), COLUMNS).save),
     )

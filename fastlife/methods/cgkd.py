@@ -1,88 +1,101 @@
-"""CGKD (thesis algorithms 7 to 9): D-TS on a stream, with the boundaries found by the short-term memory."""
+"""CGKD (thesis algorithms 7 to 9): a teacher and a student on a stream, whose boundaries nobody gives."""
 
 import dataclasses
 import math
-import time
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
 
-import torch
+from torch import Tensor
 
+from fastlife.config import number
 from fastlife.data.images import Images
-from fastlife.data.sources import Source, is_stream
-from fastlife.methods.dts import Dts
-from fastlife.methods.learner import Record, Session, StreamPart
-from fastlife.parts import features, rules
-from fastlife.parts.memory import WINDOW, Chunk, Memory
+from fastlife.features import extractors
+from fastlife.growth.change_points import Chunk, ShortTermMemory
+from fastlife.growth.check import Check, RuleSettings
+from fastlife.memories.contents import Domain
+from fastlife.methods.method import THESIS_TEACHER, Method
+from fastlife.state import State
+from fastlife.tasks.admission import admit
+from fastlife.tasks.classifiers import classifier_objective, solver_objective
+from fastlife.tasks.planning import StreamPart, plan
+from fastlife.tasks.priors import freeze, refit_other_priors, review
+from fastlife.tasks.pruning import prune
+from fastlife.tasks.task import Task
+from fastlife.training.settings import TrainingSettings
+from fastlife.training.trainer import Trainer
 
 LONG_RUN, BURST = 1024, 10.0  # images; the most that the threshold is raised for fewer
 
 
-class Cgkd(Dts):
-    streams = True
+@dataclass(frozen=True)
+class CgkdSettings:
+    memory: int = number(8192, 512, 10**6)
+    updates_per_batch: float = number(2.5, 0.01, 10**4)
 
-    def take(self, source: Source, labels: Any, targets: Source, name: str | None, session: Session) -> Record:
-        """Continues the stream. An iterable is read as it is learnt, in constant memory, and may be endless.
 
-        The steps are spread over the images; for an iterable, they are the updates for each half of the memory.
-        If learning fails or is interrupted, the chunks that were finished are kept.
-        """
-        if not is_stream(source) or targets is not None:
-            return super().take(source, labels, targets, name, session)
-        return self.stream(self.reader.batches(source, labels), name or "stream", None, session)
+def cgkd(state: State, task: Task, trainer: Trainer) -> None:
+    """The task is what the short-term memory holds."""
+    check = _check(state, task.images)  # a distance from the memory to each expert
+    domain = check.familiar() or state.memories.add()  # eq. 6.3
+    admit(state, task, check, domain)
+    part = _part(state, task, domain)
+    domain.steps += part.steps
+    expert, rehearsal = state.memories.holder(domain), plan(state, task, domain, part)
+    schedule = "decay" if task.ends_domain else "steady"
 
-    def decide(self, images: Images, check: rules.Check) -> tuple[rules.Decision, int | None]:
-        """Real streams come in runs, such as one writer's digits. A short run has to differ more to get an expert."""
-        if self.config.rule == "frechet":
-            threshold = self.config.threshold * min(BURST, max(1.0, LONG_RUN / len(images)))
-            check.config = dataclasses.replace(self.config, threshold=threshold)
-        return rules.decide(check)
+    batches = rehearsal.for_expert(expert)
+    trainer.fit(
+        "teacher and student",
+        expert.objective(batches),  # as in eqs. 5.8 and 5.9
+        state.student.objective(rehearsal.for_student()),  # eq. 6.6, with the distillation of eq. 6.5
+        solver_objective(expert, rehearsal),
+        schedule=schedule,
+    )
+    freeze(state, expert, batches)
+    trainer.fit("classifier", classifier_objective(state, rehearsal), schedule=schedule)
 
-    def run(self, images: Images, session: Session) -> Record:
-        self.require_suitable(images)
-        batches = (images[start : start + WINDOW] for start in range(session.journal.position, len(images), WINDOW))
-        record = self.stream(batches, images.name, len(images), session)
-        self.note_learnt(images, len(images))
-        return record
+    review(state, expert, rehearsal, task.log)
+    prune(state, expert, task.steps, trainer)  # algorithm 8, eqs. 6.7 to 6.9
+    refit_other_priors(state, expert, task)
 
-    def stream(self, batches: Iterable[Images], name: str, length: int | None, session: Session) -> Record:
-        c, position = self.config, session.journal.position
 
-        def describe(images: Images) -> torch.Tensor:
-            return features.rows(self.extractor(c.features), images.pixels, self.device)
+def _chunks(state: State, stream: Iterable[Images]) -> Iterable[Chunk]:
+    """Only a calibrated score has a threshold that holds for a window of the stream too."""
+    settings = state.config.of(RuleSettings)
 
-        waiting = time.perf_counter()
-        for chunk in Memory(batches, c.memory, describe, c.threshold if c.rule == "frechet" else None):
-            cutting = time.perf_counter() - waiting
-            with self.undoing():
-                record = self.learn_chunk(chunk, name, position, length, session)
-                record["seconds"]["check"] += cutting
-            position += len(chunk.images)
-            session.journal.commit(position)
-            session.emit("chunk", name=name, position=position, length=length, expert=record["expert"])
-            waiting = time.perf_counter()
-        session.emit("task", **self.tasks[-1])
-        return self.tasks[-1]
+    def features(images: Images) -> Tensor:
+        return extractors.rows(state.extractors[settings.features], images.pixels, state.device)
 
-    def learn_chunk(self, chunk: Chunk, name: str, position: int, length: int | None, session: Session) -> Record:
-        c, count = self.config, len(chunk.images)
-        record, number = self.admit(dataclasses.replace(chunk.images, name=name), session)
-        if position and record["decision"] == "reuse" and record["expert"] == self.tasks[-1]["expert"]:
-            self.tasks[-1]["images"] += count  # a steady stream is one record, however long
-            self.tasks[-1]["seconds"]["check"] += record["seconds"]["check"]
-        else:
-            self.tasks.append(record | {"start": position})
-        record, domain = self.tasks[-1], self.teacher.domains[number]
-        record["end_noticed"] = position + chunk.read
+    threshold = settings.threshold if state.rule.keeps_features else None
+    return ShortTermMemory(stream, state.config.of(CgkdSettings).memory, features, threshold)
 
-        # Before the stream leaves a domain, its expert gets the updates that it would have had as a task.
-        owed = c.steps_for(domain.images + count) - domain.steps if chunk.last and c.schedule else 0
-        usual = max(owed, math.ceil(c.updates_per_batch * count / c.batch))
-        steps = math.ceil(session.steps * count / (length or c.memory // 2)) if session.steps else usual
-        domain.steps += steps
-        share = min(1.0, count / min(c.memory // 2, domain.images + count))  # a small chunk is topped up by replay
-        lesson = self.lesson(chunk.images, number, session, StreamPart(share, steps, usual))
-        self.teach(lesson, "decay" if chunk.last else "steady", record, session)
-        if chunk.last:
-            self.conclude(record)
-        return record
+
+def _check(state: State, images: Images) -> Check:
+    """Real streams come in runs, such as one writer's digits. A short run has to differ more to get an expert."""
+    check = state.check(images)
+    if state.rule.keeps_features:
+        factor = min(BURST, max(1.0, LONG_RUN / len(images)))
+        check.settings = dataclasses.replace(check.settings, threshold=factor * check.settings.threshold)
+    return check
+
+
+def _part(state: State, task: Task, domain: Domain) -> StreamPart:
+    own, training, count = state.config.of(CgkdSettings), state.config.of(TrainingSettings), len(task.images)
+    usual_steps = math.ceil(own.updates_per_batch * count / training.batch)
+    if task.ends_domain and training.schedule:  # the expert gets the updates that it would have had as a task
+        usual_steps = max(usual_steps, training.steps_for(domain.images + count) - domain.steps)
+    steps = math.ceil(task.steps * count / (task.stream_length or own.memory // 2)) if task.steps else usual_steps
+    share = min(1.0, count / min(own.memory // 2, domain.images + count))  # a small chunk is topped up by replay
+    return StreamPart(share, steps, usual_steps)
+
+
+METHOD = Method(
+    cgkd,
+    paper=THESIS_TEACHER | {
+        "rule": "kiam", "check_images": 200, "memory": 5000, "updates_per_batch": 78.0,
+        "latent": 200, "expert_latent": 200, "kl_weight": 0.01, "pruning": "remove", "max_experts": 10,
+    },
+    settings=CgkdSettings,
+    check=_check,
+    chunks=_chunks,
+)  # fmt: skip

@@ -1,57 +1,79 @@
-"""GMM, the growing mixture of VAEs (thesis algorithms 2 to 4).
-
-Its presets give D-TS's recipe VAE experts, their solvers and, as published, a shared trunk and the ELBO rule.
-`parts.mixture` chooses among the components at test time. What is left for this file is translation.
-"""
-
-from collections.abc import Iterator
+"""GMM, the growing mixture of VAEs (thesis algorithms 2 to 4). `memories.mixture` is its test-time choice."""
 
 import torch
+from torch import Tensor
 
-from fastlife.data.images import Images
-from fastlife.methods.dts import Dts
-from fastlife.methods.lesson import Lesson
-from fastlife.parts import rules
-from fastlife.parts.batches import Pixels
-from fastlife.parts.classifying import jitter
-from fastlife.parts.experts import BETAS
-from fastlife.parts.translator import Translator
-from fastlife.training import draws
-from fastlife.training.graphs import Losses
-from fastlife.training.loop import Job
+from fastlife.memories import Memory
+from fastlife.memories.experts import ExpertSettings
+from fastlife.memories.translator import Translator
+from fastlife.methods.method import THESIS, Method
+from fastlife.replay.batches import Batches
+from fastlife.replay.sources import Pixels, Stored
+from fastlife.state import State
+from fastlife.students.classification import ClassifierSettings, jitter
+from fastlife.tasks.admission import admit
+from fastlife.tasks.classifiers import classifier_objective, solver_objective
+from fastlife.tasks.planning import plan
+from fastlife.tasks.priors import freeze, refit_other_priors, review
+from fastlife.tasks.pruning import prune
+from fastlife.tasks.rehearsal import Rehearsal
+from fastlife.tasks.task import Task
+from fastlife.training.adam import Adam
+from fastlife.training.objective import Losses, Objective
+from fastlife.training.trainer import Trainer
 
 PAIR_VIEWS = 128  # how often a translator may draw one pair; it would memorise a few, and then give them for any source
 
 
-class Gmm(Dts):
-    def require_suitable(self, images: Images) -> None:
-        """Paired images are welcome."""
+def gmm(state: State, task: Task, trainer: Trainer) -> None:
+    paired = task.images.targets is not None
+    check = state.check(task.images)  # eq. 4.3
+    familiar = check.familiar()  # eqs. 4.4 and 4.5
+    domain = familiar if familiar and not paired else state.memories.add()  # pairs cannot be replayed (section 4.2.4)
+    admit(state, task, check, domain)
+    component, rehearsal = state.memories.holder(domain), plan(state, task, domain)
 
-    def decide(self, images: Images, check: rules.Check) -> tuple[rules.Decision, int | None]:
-        decision, domain = rules.decide(check)
-        if images.targets is None:
-            return decision, domain
-        decision["decision"], decision["expert"] = "expand", None  # pairs cannot be replayed (section 4.2.4)
-        return decision, None
+    batches = rehearsal.for_expert(component)  # the task, and the component's own past
+    trainer.fit(
+        "teacher and student",
+        component.objective(batches),  # eq. 4.1
+        state.student.objective(rehearsal.for_student()),  # algorithm 4: distillation from the whole mixture
+        solver_objective(component, rehearsal),
+    )
+    freeze(state, component, batches)
+    trainer.fit("classifier", classifier_objective(state, rehearsal))
+    if paired:
+        trainer.fit("translator", _translator_objective(state, component, task, rehearsal))  # eq. 4.7
 
-    def jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
-        yield from super().jobs(lesson)
-        if lesson.data is None or (images := lesson.data.images).targets is None:
-            return
-        translator = self.teacher[lesson.expert].translator = Translator(self.config).to(self.device)
-        sources, targets = lesson.data.for_student.pixels, Pixels(images.targets, self.device)
-        adam = lesson.optimise(f"translator@{lesson.expert}", [translator], self.config.expert_learning_rate, BETAS)
-        count = max(8, self.config.batch // 4)
+    review(state, component, rehearsal, task.log)
+    prune(state, component, task.steps, trainer)
+    refit_other_priors(state, component, task)
 
-        def step() -> Losses:
-            rows = draws.integers(count, len(images), self.device)
-            pairs = torch.cat([sources[rows], targets[rows]], 1)
-            source, target = jitter(pairs, self.config.augment).chunk(2, 1)  # one jitter for both
-            loss = translator.loss(source, target, self.backend)  # eq. 4.7
-            adam.minimise(loss)
-            return {"translator": loss}
 
-        effort = PAIR_VIEWS * len(images) / (count * lesson.usual_steps) if self.config.private else 1.0
-        job = lesson.job(step, min(1.0, effort))
-        job.capturable &= targets.on_device
-        yield "translator", job
+def _translator_objective(state: State, component: Memory, task: Task, rehearsal: Rehearsal) -> Objective:
+    """Gives the component a translator."""
+    images, settings = task.images, state.config.of(ExpertSettings)
+    assert images.targets is not None
+    translator = component.contents.translator = Translator(state.networks, settings.width)
+    adam = Adam(component.contents, "translator", [translator], settings.expert_learning_rate)
+    augment, size = state.config.of(ClassifierSettings).augment, max(8, rehearsal.settings.batch // 4)
+    side_by_side = torch.cat([torch.as_tensor(images.pixels), torch.as_tensor(images.targets)], 3)
+    pairs = Stored(Pixels(side_by_side, state.device), torch.arange(len(images)), torch.zeros(len(images)))
+    batches = Batches([(pairs, size)], rehearsal.table, rehearsal.steps, rehearsal.pace)
+
+    def step(progress: Tensor) -> Losses:
+        source, target = jitter(batches().images, augment).chunk(2, 1)  # one jitter for both
+        loss = translator.loss(source, target)
+        adam.minimise(loss)
+        return {"translator": loss}
+
+    effort = PAIR_VIEWS * len(images) / (size * rehearsal.usual_steps) if state.config.private else 1.0
+    return Objective(step, [adam], batches, min(1.0, effort))
+
+
+METHOD = Method(
+    gmm,
+    defaults={"expert": "vae", "solvers": True, "expert_learning_rate": 2e-3},
+    paper=THESIS | {"rule": "elbo", "shared_trunk": True},
+    translates=True,
+)

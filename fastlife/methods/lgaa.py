@@ -1,100 +1,161 @@
 """LGAA (thesis algorithm 1): one generator, trained in turn as a GAN and as a VAE's decoder."""
 
-from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastlife.methods.lesson import Lesson
-from fastlife.methods.snapshot import SelfReplaying
-from fastlife.nn import family
-from fastlife.parts.batches import Batch
-from fastlife.parts.experts import BETAS, CODE, GAN_BETAS, gan_step
-from fastlife.parts.privacy import UNLABELLED
-from fastlife.training import distributed
-from fastlife.training.graphs import Losses
-from fastlife.training.loop import Job
+from fastlife.config import Config, number
+from fastlife.memories.frozen_decoder import FrozenDecoder, remember_standard_normal
+from fastlife.memories.gan import GAN_BETAS, Adversaries, GanSettings
+from fastlife.methods.method import THESIS, Method
+from fastlife.nn import Networks
+from fastlife.nn.codes import CODE
+from fastlife.replay.batches import Batches
+from fastlife.replay.table import UNLABELLED
+from fastlife.state import MethodParts, State
+from fastlife.students.autoencoder import losses
+from fastlife.students.classification import ClassifierLoss
+from fastlife.students.conditional import ConditionalAutoencoder, conditional
+from fastlife.tasks.admission import admit
+from fastlife.tasks.classifiers import classifier_objective
+from fastlife.tasks.planning import plan
+from fastlife.tasks.priors import refit_other_priors, review
+from fastlife.tasks.rehearsal import Rehearsal
+from fastlife.tasks.task import Task
+from fastlife.training import draws
+from fastlife.training.adam import Adam, Trainable
+from fastlife.training.objective import Losses, Objective
+from fastlife.training.trainer import Trainer
 
 
-class Lgaa(SelfReplaying):
-    draws_labelled_alone = True
+@dataclass(frozen=True)
+class LgaaSettings(GanSettings):
+    unlabelled_weight: float = number(1.0, 0, 1e4)
 
-    def own_modules(self) -> dict[str, nn.Module]:
-        c = self.config
-        return {"critic": family(c.network).reader(c.size, c.channels, c.width, 2 * CODE)}
 
-    def joint_classifier(self, lesson: Lesson) -> Any:
-        if self.student.classifier is not None and _partly_labelled(lesson):
-            return self.classifier_loss(lesson, self.student.classifier)
-        return super().joint_classifier(lesson)
+class Critic(Trainable):
+    """Its output is projected on the codes of an image's domain and label."""
 
-    def generative_jobs(self, lesson: Lesson) -> Iterator[tuple[str, Job]]:
-        assert lesson.data is not None
-        c, student, table, critic = self.config, self.student, lesson.table, self.modules["critic"]
-        classify = self.joint_classifier(lesson)
-        real, nameless = lesson.data.for_student, table.label.cpu() == UNLABELLED
-        unlabelled = real.among(nameless) if _partly_labelled(lesson) else None
-        everything, _ = lesson.mixture(lesson.data.for_generators, c.batch, floor=lesson.floor)
-        known, new = lesson.mixture(real, c.student_batch, ~nameless if unlabelled else None, lesson.floor)
-        examples = lesson.examples(c.student_batch, lesson.labelled)[0] if unlabelled else None
-        guessed = _mode_of_each_label(lesson, len(self.labels))
+    def __init__(self, config: Config, networks: Networks) -> None:
+        super().__init__(networks.backend)
+        self.critic = networks.critic(config.of(GanSettings).width, 2 * CODE)
 
-        pace = lesson.student_pace
-        decoder = lesson.optimise("decoder", [student.decoder], pace * c.learning_rate, BETAS)
-        readers = [student.encoder, student.expert_head, student.classifier if classify else None]
-        inference = lesson.optimise("student", readers, pace * c.learning_rate, BETAS)
-        generator = lesson.optimise(
-            "generator", [student.decoder], pace * c.expert_learning_rate, GAN_BETAS, beside=decoder
+
+def lgaa(state: State, task: Task, trainer: Trainer) -> None:
+    check = state.check(task.images)
+    domain = check.familiar() or state.memories.add()  # a new value of the domain variable, and no new network
+    admit(state, task, check, domain)
+    memory, rehearsal = state.memories.holder(domain), plan(state, task, domain, labelled_alone=True)
+    student, semi_supervised = conditional(state.student, "lgaa"), _partly_labelled(rehearsal)
+
+    if rehearsal.data and rehearsal.data.for_student:
+        # Replay comes from a frozen copy of the generator (section 3.3.4).
+        trainer.fit("generator", _wake_and_dream(state, student, rehearsal, semi_supervised))
+        if semi_supervised:
+            _move_weight_to_guessed_labels(rehearsal)
+        remember_standard_normal(student, rehearsal.table, memory.contents.id)
+    trainer.fit("classifier", classifier_objective(state, rehearsal, trained=semi_supervised))  # eq. 3.11
+
+    review(state, memory, rehearsal, task.log)
+    refit_other_priors(state, memory, task)
+
+
+def _wake_and_dream(state: State, student: ConditionalAutoencoder, rehearsal: Rehearsal, semi: bool) -> Objective:
+    """One step of algorithm 1. With `semi`, some of the task's images have no label."""
+    assert rehearsal.data is not None and isinstance(state.method_module, Critic)
+    s, training, table, data = state.config.of(LgaaSettings), rehearsal.settings, rehearsal.table, rehearsal.data
+    has_no_label = table.label == UNLABELLED
+    everything = rehearsal.mixture(data.for_generators, training.batch, floor=rehearsal.floor)
+    labelled = rehearsal.for_student(~has_no_label if semi else None)
+    unlabelled = data.for_student.among(has_no_label)
+    examples = rehearsal.for_classifier(training.student_batch, table.labelled) if semi else None
+    row_of_label = _row_of_each_label(rehearsal)
+
+    classifiers = [student.classifier] if student.classifier and (semi or student.trains_classifier) else []
+    classifier_losses = [ClassifierLoss(network, student.classifier_settings, labelled) for network in classifiers]
+    pace, critic = rehearsal.student_pace, state.method_module.critic
+    decoder_adam = Adam(student, "decoder", [student.decoder], pace * training.learning_rate)
+    inference_adam = Adam(
+        student, "student", [student.encoder, student.expert_head, *classifiers], pace * training.learning_rate
+    )
+    generator_adam = Adam(
+        student, "generator", [student.decoder], pace * s.expert_learning_rate, GAN_BETAS, decoder_adam
+    )
+    critic_adam = Adam(state.method_module, "critic", [critic], s.critic_learning_rate, GAN_BETAS)
+    adversaries = Adversaries(critic, s.penalty, generator_adam, critic_adam)
+
+    def wake() -> Losses:
+        """Eqs. 3.12 and 3.13, or 3.17 and 3.18."""
+        real, rows = everything()
+        if semi:
+            with torch.no_grad():
+                guessed = row_of_label[student.logits(real).argmax(1)]
+                rows = torch.where(table.label_of(rows) == UNLABELLED, guessed, rows)
+        expert = table.expert_of(rows)
+        noise = draws.normal(training.batch, student.z_width, real.device)
+        fake = student.decoder(student.conditioned(noise, expert, table.label_of(rows)))
+        domain_code = student.codes[expert if s.conditional else torch.zeros_like(expert)]
+        return adversaries.update(real, fake, torch.cat([domain_code, table.code_of(rows)], 1) / 2)
+
+    def dream(progress: Tensor) -> Losses:
+        batch = labelled()
+        fit = student.elbo(batch.images, table.expert_of(batch.rows), table.label_of(batch.rows), progress)
+        loss = fit.loss.mean()  # eq. 3.14, 3.19 or 3.20
+        for classifier_loss in classifier_losses:
+            images, rows = examples() if examples else batch
+            loss = loss + training.student_batch * classifier_loss(images, table.label_of(rows))  # eq. 3.11
+        if semi:
+            images, rows = unlabelled(training.student_batch)
+            guessing = student.elbo(images, table.expert_of(rows), None, progress).loss.mean()  # eq. 3.15
+            loss = loss + s.unlabelled_weight * guessing  # eq. 3.16
+        count = len(decoder_adam.parameters)
+        gradients = torch.autograd.grad(
+            loss, decoder_adam.parameters + inference_adam.parameters, materialize_grads=True
         )
-        adversaries = generator, lesson.optimise("critic", [critic], c.critic_learning_rate, GAN_BETAS)
+        decoder_adam.apply(gradients[:count])
+        inference_adam.apply(gradients[count:])
+        return losses(loss, fit, labelled)
 
-        def adversarial(images: Tensor, modes: Tensor) -> Losses:  # eqs. 3.12 and 3.13, or 3.17 and 3.18
-            if unlabelled:
-                with torch.no_grad():
-                    modes = torch.where(
-                        table.label[modes] == UNLABELLED, guessed[student.logits(images, self.backend).argmax(1)], modes
-                    )
-            expert = table.expert[modes]
-            inputs = student.conditioned(student.noise(c.batch), expert, table.label[modes])
-            condition = torch.cat([student.codes[expert * c.conditional], table.code[modes]], 1) / 2
-            return gan_step(student.decoder, critic, adversaries, inputs, images, condition, c.penalty, self.backend)
-
-        def elbo(batch: Batch, label: Tensor | None) -> Any:  # eq. 3.14, 3.15, 3.19 or 3.20
-            return student.fit(batch.images, table.expert[batch.modes], label, self.backend, lesson.progress)
-
-        def step() -> Losses:
-            losses, batch = adversarial(*everything()), known()
-            fit = elbo(batch, table.label[batch.modes])
-            loss = fit.loss.mean()
-            if classify:
-                images, modes = examples() if examples else batch
-                loss = loss + c.student_batch * classify(images, table.label[modes])  # eq. 3.11
-            if unlabelled:
-                loss = loss + c.unlabelled_weight * elbo(unlabelled(c.student_batch), None).loss.mean()  # eq. 3.16
-            gradients = torch.autograd.grad(loss, decoder.parameters + inference.parameters, materialize_grads=True)
-            decoder.apply(gradients[: len(decoder.parameters)])
-            inference.apply(gradients[len(decoder.parameters) :])
-            return losses | {"student": loss, "mse": fit.error[: new // distributed.world()].mean()}
-
-        yield "generator", lesson.job(step)
-        if unlabelled:  # the decoder has learnt those images under their guessed labels, and replays them so
-            taught = lesson.new * ~lesson.rare
-            named = taught * ~nameless
-            changes = named * taught.sum() / named.sum() - taught
-            for mode, change in zip(self.teacher.modes, changes.tolist(), strict=True):
-                mode.weight = max(0.0, mode.weight + change)
-        self.remember(lesson)  # the adversarial step has trained the decoder on the standard normal
+    feed = Batches([*everything.parts, *labelled.parts], table, rehearsal.steps, rehearsal.pace)
+    optimisers = [decoder_adam, inference_adam, generator_adam, critic_adam]
+    return Objective(lambda progress: wake() | dream(progress), optimisers, feed)
 
 
-def _partly_labelled(lesson: Lesson) -> bool:
-    labels = lesson.table.label.cpu()[lesson.new * ~lesson.rare > 0]
+def _partly_labelled(rehearsal: Rehearsal) -> bool:
+    labels = rehearsal.table.label[rehearsal.new * ~rehearsal.table.rare > 0]
     return bool((labels >= 0).any() and (labels == UNLABELLED).any())
 
 
-def _mode_of_each_label(lesson: Lesson, labels: int) -> Tensor:
-    """[labels] its mode in this task, or the task's first mode for a label that the task lacks."""
-    present = (lesson.new * lesson.labelled * ~lesson.rare).nonzero()[:, 0].to(lesson.table.label.device)
-    return lesson.table.label.new_full((labels,), int(lesson.new.nonzero()[0])).index_put_(
-        (lesson.table.label[present],), present
-    )
+def _row_of_each_label(rehearsal: Rehearsal) -> Tensor:
+    """[labels] its row in this task, or the task's first row for a label that the task lacks."""
+    table = rehearsal.table
+    present = (rehearsal.new * table.labelled * ~table.rare).nonzero()[:, 0]
+    rows = torch.full((table.labels,), int(rehearsal.new.nonzero()[0]))
+    rows[table.label[present]] = present
+    return rows.to(table.device)
+
+
+def _move_weight_to_guessed_labels(rehearsal: Rehearsal) -> None:
+    """The decoder has learnt the unlabelled images under their guessed labels, and replays them so."""
+    table = rehearsal.table
+    taught = rehearsal.new * ~table.rare
+    named = taught * (table.label != UNLABELLED)
+    changes = named * taught.sum() / named.sum() - taught
+    for cluster, change in zip(table.clusters, changes.tolist(), strict=True):
+        cluster.weight = max(0.0, cluster.weight + change)
+
+
+METHOD = Method(
+    lgaa,
+    defaults={
+        "expert": "none", "student": "conditional", "decoder_sees_expert": True, "decoder_sees_label": True,
+        "prior": "zero", "kl_weight": 0.5,
+    },
+    paper=THESIS | {
+        "rule": "always", "latent": 256, "gumbel": True, "student_batch": 64, "conditional": False,
+        "learning_rate": 1e-3, "expert_learning_rate": 1e-3, "critic_learning_rate": 1e-3,
+    },
+    settings=LgaaSettings,
+    parts=MethodParts(FrozenDecoder, Critic),
+)  # fmt: skip

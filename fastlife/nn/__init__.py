@@ -1,6 +1,8 @@
-"""Networks, as nn.Sequential of plain layers so that they run on the kernels."""
+"""Networks. They take shapes, and know nothing of runs or settings."""
 
-from fastlife.nn.growing import grow, pad_to
-from fastlife.nn.networks import NETWORKS, Family, classifier_for, family, start_at
+from fastlife.nn.families import NETWORKS, Family
+from fastlife.nn.growing import pad_to
+from fastlife.nn.network import Network, bank
+from fastlife.nn.roles import Networks
 
-__all__ = ["NETWORKS", "Family", "classifier_for", "family", "grow", "pad_to", "start_at"]
+__all__ = ["NETWORKS", "Family", "Network", "Networks", "bank", "pad_to"]

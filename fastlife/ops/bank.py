@@ -59,9 +59,15 @@ class ExpertBank:
         chain = Chain(found, name)
         return chain.leave(chain.forward(chain.enter(z), expert.contiguous(), keep=False)[-1])
 
+    def is_plain(self, z: Tensor) -> bool:
+        """Whether the generators are all plain layers for inputs like `z`, so that the kernels can take them."""
+        with torch.no_grad():
+            return isinstance(self._plan(z), Plan)
+
     def _reference(self, z: Tensor, expert: Tensor) -> Tensor:
         order, sizes = expert.argsort(stable=True), expert.bincount(minlength=len(self)).tolist()
-        outputs = [generator(rows) for generator, rows in zip(self._generators, z[order].split(sizes), strict=True)]
+        groups = zip(self._generators, z[order].split(sizes), strict=True)
+        outputs = [generator(rows) for generator, rows in groups if len(rows) or not len(z)]
         return torch.cat(outputs)[order.argsort()].to(z.dtype)
 
     def _plan(self, z: Tensor) -> Plan | str:

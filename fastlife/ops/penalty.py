@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastlife.errors import InputError
@@ -74,7 +75,7 @@ def _reference(
         return (output if condition is None else output * condition).sum(1)
 
     differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
         mixed = torch.lerp(fake.detach().to(real), real, mix).requires_grad_()
         (g,) = torch.autograd.grad(score(mixed).sum(), mixed, create_graph=True)
         fake = fake.detach().requires_grad_(fake.requires_grad)

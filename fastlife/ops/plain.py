@@ -189,3 +189,11 @@ def plan(module: nn.Module, x: Tensor) -> Plan:
     if any(stage.weight.dtype != x.dtype or stage.weight.device != x.device for stage in stages):
         raise NotPlain("the weights and the input differ in dtype or device")
     return Plan(stages, first, image, shape)
+
+
+def is_plain(module: nn.Module, x: Tensor) -> bool:
+    try:
+        plan(module, x)
+    except NotPlain:
+        return False
+    return True

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastlife.errors import InputError, writing
-from fastlife.runs.migrations import migrated
+from fastlife.runs.migrations import migrated, migrated_tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -117,7 +117,11 @@ class RunFolder:
         from safetensors.torch import load
 
         manifest, data = self.verified()
-        return manifest["current"]["learner"], load(data), manifest["current"]["sha256"]
+        return (
+            manifest["current"]["learner"],
+            migrated_tensors(manifest["current"], load(data)),
+            manifest["current"]["sha256"],
+        )
 
     @contextlib.contextmanager
     def locked(self, create: bool = False) -> Iterator["RunFolder"]:
@@ -218,7 +222,7 @@ class RunFolder:
         metadata = {"fastlife": json.dumps({"format": FORMAT, "learner": description})}  # for `recover`
         current = self.store("state", tensors, metadata) | {"learner": description}
         before = self.manifest()["current"] if self.exists() else None
-        changed = before is not None and before["learner"]["lessons"] != description["lessons"]
+        changed = before is not None and before["learner"]["revision"] != description["revision"]
         self.update(current=current, pending=pending, **{"previous": before} if undoable and changed else {})
         return str(current["sha256"])
 

@@ -36,7 +36,7 @@ def recover(folder: RunFolder) -> list[str]:
             manifest = folder.manifest()
         except InputError:
             states = list(filter(None, map(_described, folder.state_files())))
-            states.sort(key=lambda state: state["learner"]["lessons"], reverse=True)
+            states.sort(key=lambda state: state["learner"]["revision"], reverse=True)
             aside = [folder.path / MANIFEST] if folder.exists() else []
         else:
             named = list(filter(None, [manifest["current"], manifest["previous"]]))

@@ -48,7 +48,7 @@ def summary(folder: RunFolder) -> dict[str, Any]:
     learner = manifest["current"]["learner"]
     return {
         "method": learner["config"]["method"],
-        "experts": len(learner["teacher"]["experts"]),
+        "experts": len(learner["memories"]),
         "tasks": [task | {"reason": explain(task)} for task in learner["tasks"]],
         "labels": learner["labels"],
         "parameters": learner["parameters"],

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 import fastlife
 from fastlife import ops
 from fastlife.data import Images
-from fastlife.methods.learner import Learner, Session
-from fastlife.nn import family
+from fastlife.data.tensors import tensors
+from fastlife.devices import CPU
+from fastlife.errors import look_up
+from fastlife.learner import Learner
+from fastlife.nn import NETWORKS
 from fastlife.ops.plain import PixelFlatten, PixelUnflatten, plan
-from fastlife.parts import features
 from fastlife.speed import stock
+from fastlife.speed.steps import add_expert, first_job
 from fastlife.speed.timing import Case, Work
 from fastlife.training.graphs import Captured
-from fastlife.training.loop import Stepper
-
-CPU = torch.device("cpu")
 
 
 def agree(ours: Tensor, theirs: Tensor, tolerance: float) -> None:
@@ -64,7 +64,7 @@ def critic_step(
     checked: bool = True,
 ) -> Case:
     critic = _users(
-        family(network).reader(size, channels, width * size // 32, 1), device
+        look_up(NETWORKS, "network", network).encoder(size, channels, width * size // 32, 1), device
     )  # `width` channels first, then doubling
     real, fake, mix = *torch.rand(2, batch, channels, size, size, device=device), torch.rand(batch, device=device)
 
@@ -92,7 +92,9 @@ def experts_forward(
     compiled: bool = False,
     network: str = "conv",
 ) -> Case:
-    generators = [_users(family(network).writer(size, channels, width, 100), device) for _ in groups]
+    generators = [
+        _users(look_up(NETWORKS, "network", network).decoder(size, channels, width, 100), device) for _ in groups
+    ]
     expert = torch.arange(len(groups)).repeat_interleave(torch.tensor(groups))[torch.randperm(sum(groups))].to(device)
     z, bank = torch.randn(len(expert), 100, device=device), ops.ExpertBank(generators)
     others = {
@@ -144,15 +146,6 @@ def moments(rows: int, columns: int, device: torch.device = CPU) -> Case:
     return Case(f"moments, {rows} x {columns}", device, lambda: ops.Moments.of(x), others, 2.0 * rows * columns**2)
 
 
-def add_expert(learner: Learner, images: Images) -> None:
-    """A one-step task, without fitting the other experts' priors again, which no timed work reads."""
-    session = Session(steps=1)
-    with learner.undoing():
-        record, domain = learner.admit(images, session)
-        learner.tasks.append(record)
-        learner.teach(learner.lesson(images, domain, session), "decay", record, session)
-
-
 def _taught(
     experts: int, images: int, device: torch.device, method: str = "dts", **settings: Any
 ) -> tuple[Learner, Images]:
@@ -168,28 +161,28 @@ def _taught(
 
 def expansion_check(experts: int = 8, images: int = 1000, device: torch.device = CPU, **settings: Any) -> Case:
     learner, new = _taught(experts, images, device, **settings)
-    c, function = learner.config, learner.extractor(learner.config.features)
-    generators = [stock.in_layout(learner.teacher[e].sampler(), torch.channels_last) for e in learner.teacher.ids]  # type: ignore[arg-type]
+    c, features = learner.config, learner.config.parts["features"]
+    function = learner.state.extractors[features]
+    samplers = filter(None, (memory.sampler() for memory in learner.state.memories))
+    generators = [stock.in_layout(sampler.layers, torch.channels_last) for sampler in samplers]
 
     @torch.no_grad()
     def afresh() -> Tensor:
-        own = torch.cat([function(x) for x in features.tensors(new.pixels, device)])
+        own = torch.cat([function(x) for x in tensors(new.pixels, device)])
         inputs = torch.randn(images, generators[0][0].in_features, device=device).split(256)
         drawn = (torch.cat([function(generator(z)) for z in inputs]) for generator in generators)
         return torch.stack([stock.eigenvalue_distance(own, rows) for rows in drawn]).cpu()
 
-    name = f"expansion check, {experts} experts, {images} of {c.size}x{c.size}x{c.channels}, {c.features}"
+    name = f"expansion check, {experts} experts, {images} of {c.size}x{c.size}x{c.channels}, {features}"
     return Case(name, device, lambda: learner.check(new), {"generate, extract and score": afresh})
 
 
 def our_step(learner: Learner, images: Images) -> tuple[Work, int]:
     """The step that `learn` would repeat on these images, and how many of the student's are real."""
-    session = Session()
-    lesson = learner.lesson(images, learner.admit(images, session)[1], session)
-    assert lesson.data is not None
-    _, job = next(learner.jobs(lesson))
-    new = lesson.mixture(lesson.data.for_student, learner.config.student_batch, floor=lesson.floor)[1]
-    return functools.partial(Stepper(job, 1000, "decay", "timing", learner.config.bfloat16), 500), new
+    job = first_job(learner, images)
+    return functools.partial(job, job.steps // 2), getattr(
+        job.objectives[min(1, len(job.objectives) - 1)].feed, "new", 0
+    )
 
 
 def training_step(experts: int = 3, device: torch.device = CPU, compiled: bool = False, **settings: Any) -> Case:
@@ -204,7 +197,9 @@ def training_step(experts: int = 3, device: torch.device = CPU, compiled: bool =
             f"{name}, graph": Captured(stock.TrainingStep(learner, pixels, new, *way), device)
             for name, way in ways.items()
         }
-    name = f"D-TS step, width {c.width}, {c.batch} of {c.size}x{c.size}x{c.channels}, {experts} replayed"
+    name = (
+        f"D-TS step, width {c.parts['width']}, {c.parts['batch']} of {c.size}x{c.size}x{c.channels}, {experts} replayed"
+    )
     return Case(name, device, ours, others)
 
 

@@ -2,16 +2,19 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastlife.methods.learner import Learner
-from fastlife.parts.batches import split
-from fastlife.parts.experts import BETAS, GAN_BETAS, generator_input
+from fastlife.learner import Learner
+from fastlife.memories.gan import GAN_BETAS
+from fastlife.nn.codes import generator_input
+from fastlife.replay.batches import split
 from fastlife.speed.timing import Work
+from fastlife.training.adam import BETAS
 
 LAYOUTS = {"eager": torch.contiguous_format, "channels-last": torch.channels_last}
 
@@ -84,12 +87,14 @@ class TrainingStep:
     """
 
     def __init__(self, learner: Learner, pixels: Tensor, new: int, layout: torch.memory_format, compiled: bool) -> None:
-        self.config, self.pixels, self.new, self.layout = learner.config, pixels, new, layout
-        *frozen, expert = (in_layout(learner.teacher[e], layout) for e in learner.teacher.ids)
-        self.generator, self.critic, self.student = expert.generator, expert.critic, in_layout(learner.student, layout)
-        self.frozen = [old.echo for old in frozen] + [old.generator.requires_grad_(False) for old in frozen]
+        self.config, self.pixels, self.new, self.layout = SimpleNamespace(**learner.config.flat()), pixels, new, layout
+        *frozen, expert = (in_layout(memory, layout) for memory in learner.state.memories.modules.values())
+        self.generator, self.critic = expert.generator.layers, expert.critic.layers
+        self.student = in_layout(learner.state.modules["student"], layout)
+        self.frozen = [old.contents.echo.layers for old in frozen]
+        self.frozen += [old.generator.layers.requires_grad_(False) for old in frozen]
         device, c = pixels.device, self.config
-        self.code = learner.teacher.codes[-1]
+        self.code = expert.contents.codes[-1]
         self.counts = split(c.student_batch - new, c.echo)
         self.shares = [[len(part) for part in torch.arange(count).tensor_split(len(frozen))] for count in self.counts]
         owners = torch.tensor([len(frozen), *range(len(frozen)), *range(len(frozen))])
@@ -126,12 +131,12 @@ class TrainingStep:
 
     def _student_loss(self, images: Tensor) -> Tensor:
         s = self.student
-        mean, log_variance = s.encoder(images).float().chunk(2, 1)
+        mean, log_variance = s.encoder.layers(images).float().chunk(2, 1)
         z = mean + (0.5 * log_variance).exp() * torch.randn_like(mean)
         divergence = 0.5 * ((mean - s.centres[self.experts]).square() + log_variance.exp() - 1 - log_variance).sum()
-        error = F.mse_loss(s.decoder(z).float(), images, reduction="sum")
+        error = F.mse_loss(s.decoder.layers(z).float(), images, reduction="sum")
         return (error + self.config.kl_weight * divergence) / len(images) + F.cross_entropy(
-            s.expert_head(z), self.experts
+            s.expert_head.layers(z), self.experts
         )
 
     def __call__(self) -> dict[str, Tensor]:

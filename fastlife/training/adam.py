@@ -1,6 +1,6 @@
 """Adam and weight averaging on one flat buffer: one kernel and one all-reduce an update."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,43 +9,75 @@ from fastlife.nn import pad_to
 from fastlife.ops import backends
 from fastlife.training import distributed
 
+BETAS = (0.9, 0.999)
 
-def _flat(tensor: Tensor) -> Tensor:
-    return (tensor.permute(0, 2, 3, 1) if tensor.ndim == 4 else tensor).reshape(-1)
+
+class Trainable(nn.Module):
+    """Owns networks, and keeps their optimisers' moments from one task to the next."""
+
+    def __init__(self, backend: str) -> None:
+        super().__init__()
+        self.backend = backend
+        self.optimiser_states: dict[str, dict[str, Tensor]] = {}
+
+
+def _memory_order(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
 
 
 class Adam:
-    """The parameters live in its buffer from construction until `release`.
+    """It goes on from where its owner's last optimiser of this name stopped.
 
-    With `beside`, it is a second optimiser of the parameters of that one, with moments of its own.
+    From `start` to `finish`, its networks are in training mode and their parameters live in its buffer.
+    With `sharing`, it is a second optimiser of the parameters of that one, with moments of its own.
     """
 
     def __init__(
         self,
-        parameters: Mapping[str, nn.Parameter],
+        owner: Trainable,
+        name: str,
+        networks: Iterable[nn.Module],
         rate: float,
-        betas: tuple[float, float],
-        backend: str,
-        beside: "Adam | None" = None,
+        betas: tuple[float, float] = BETAS,
+        sharing: "Adam | None" = None,
     ) -> None:
+        self.owner, self.name, self.networks = owner, name, nn.ModuleList(networks)
+        self.rate, self.betas, self.sharing = rate, betas, sharing
+        trained = {p for p in self.networks.parameters() if p.requires_grad}
+        named = {key: p for key, p in owner.named_parameters() if p in trained}
         # Odd sizes go last, so that the large tensors stay aligned.
-        self.names = sorted(parameters, key=lambda name: parameters[name].numel() % 16 != 0)
-        self.parameters = [parameters[name] for name in self.names]
-        self.rate, self.betas, self.count = rate, betas, 0
-        if beside is None:
-            self.weights = torch.cat([_flat(p.detach()) for p in self.parameters]).repeat(2, 1)  # live, average
+        self.keys = sorted(named, key=lambda key: named[key].numel() % 16 != 0)
+        self.parameters = [named[key] for key in self.keys]
+        self.orders = [_memory_order(p) for p in self.parameters]
+
+    def _flat(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.permute(order).reshape(-1) for tensor, order in zip(tensors, self.orders, strict=True)]
+
+    def _views(self, flat: Tensor) -> Iterator[Tensor]:
+        """Each has its parameter's layout."""
+        for p, part in zip(self.parameters, flat.split([p.numel() for p in self.parameters]), strict=True):
+            yield part.as_strided(p.shape, p.stride())
+
+    @torch.no_grad()
+    def start(self) -> None:
+        if self.sharing is None:
+            self.weights: Tensor = torch.cat(self._flat(self.parameters)).repeat(2, 1)  # live, average
             for parameter, view in zip(self.parameters, self._views(self.weights[0]), strict=True):
                 parameter.data = view
         else:
-            self.weights = beside.weights
+            self.weights = self.sharing.weights
         self.moments = torch.zeros_like(self.weights)
         self.gradient = torch.empty_like(self.weights[0])
         self.rates = self.weights.new_zeros(3)  # the loop fills these from `schedule`
-        self.kernels = backends.kernels(backends.choose(backend, self.weights))
+        self.kernels = backends.kernels(backends.choose(self.owner.backend, self.weights))
+        self.networks.train()
 
-    def _views(self, flat: Tensor) -> Iterator[Tensor]:
-        for p, part in zip(self.parameters, flat.split([p.numel() for p in self.parameters]), strict=True):
-            yield part.view(p.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2) if p.ndim == 4 else part.view(p.shape)
+        saved = self.owner.optimiser_states.get(self.name, {})
+        self.count = int(saved.get("count", 0))
+        for row in (0, 1):
+            for key, view in zip(self.keys, self._views(self.moments[row]), strict=True):
+                if key in saved:  # a parameter that has grown keeps the moments of its older part
+                    view.copy_(pad_to(saved[key][row], view.shape))
 
     def schedule(self, scale: Tensor, averaging: Tensor) -> Tensor:
         """[steps, 3] the rates of each coming step, from the learning rate's scale and the average's share."""
@@ -57,23 +89,22 @@ class Adam:
         self.apply(torch.autograd.grad(output, self.parameters, output_gradient, materialize_grads=True))
 
     def apply(self, gradients: Sequence[Tensor]) -> None:
-        torch.cat([_flat(gradient) for gradient in gradients], out=self.gradient)
+        torch.cat(self._flat(gradients), out=self.gradient)
         self.kernels.adam(self.weights, self.moments, distributed.average(self.gradient), self.rates, self.betas)
 
-    def state(self) -> dict[str, Tensor]:
-        """The moments by parameter, each [2, *its shape], and the count of updates."""
-        pairs = zip(self.names, self._views(self.moments[0]), self._views(self.moments[1]), strict=True)
-        return {name: torch.stack(both) for name, *both in pairs} | {"count": torch.tensor(self.count)}
+    def buffers(self) -> dict[str, Tensor]:
+        """All that its updates change, with such things as batch norm's running statistics."""
+        return {"weights": self.weights, "moments": self.moments} | dict(self.networks.named_buffers())
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Parameters that have grown since keep the moments of their older part."""
-        self.count = int(state.get("count", 0))
-        for row in (0, 1):
-            for name, view in zip(self.names, self._views(self.moments[row]), strict=True):
-                if name in state:
-                    view.copy_(pad_to(state[name][row], view.shape))
-
-    def release(self) -> None:
+    @torch.no_grad()
+    def finish(self, steps: int) -> None:
         """Gives the parameters their own memory again, holding the averaged weights."""
         for parameter, view in zip(self.parameters, self._views(self.weights[1]), strict=True):
             parameter.data = view.clone()
+        for buffer in self.networks.buffers():
+            if buffer.is_floating_point():
+                distributed.average(buffer)
+        self.networks.eval()
+        pairs = zip(self.keys, self._views(self.moments[0]), self._views(self.moments[1]), strict=True)
+        state = {key: torch.stack(both) for key, *both in pairs}
+        self.owner.optimiser_states[self.name] = state | {"count": torch.tensor(self.count + steps)}

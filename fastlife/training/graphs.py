@@ -5,12 +5,11 @@ import functools
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
 
 from fastlife.ops.backends import record_fallbacks
 from fastlife.training import distributed
+from fastlife.training.objective import Losses
 
-Losses = dict[str, Tensor]
 Step = Callable[[], Losses]
 WARM_UP = 2  # steps run one kernel at a time, which compiles the kernels before the capture
 
@@ -23,7 +22,7 @@ def _stream(device: torch.device, name: object) -> torch.cuda.Stream:
 def in_parallel(device: torch.device, *parts: Step) -> Losses:
     """Runs parts that share nothing that they write. On a GPU they overlap, as none of them fills it."""
     losses: Losses = {}
-    if device.type != "cuda":
+    if device.type != "cuda" or len(parts) == 1:
         for part in parts:
             losses |= part()
         return losses

@@ -3,9 +3,13 @@
 import json
 import os
 import time
+from collections.abc import Callable
+from typing import Any
 
 from fastlife.errors import InputError, writing
-from fastlife.training.loop import Event
+
+Event = dict[str, Any]
+Callback = Callable[[Event], None]
 
 
 class JsonLines:

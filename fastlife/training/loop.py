@@ -1,37 +1,79 @@
 """The one training loop."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from fastlife.errors import DivergedError
 from fastlife.training import distributed, draws
-from fastlife.training.adam import Adam
-from fastlife.training.graphs import Captured, Losses, Step
-
-Event = dict[str, Any]
-Callback = Callable[[Event], None]
+from fastlife.training.graphs import Captured, in_parallel
+from fastlife.training.objective import Losses, Objective
 
 
-@dataclass
+def schedule(steps: int, kind: str) -> tuple[Tensor, Tensor]:
+    """Each step's learning rate scale, and its weights' share in the running average.
+
+    `decay` ends at a rate of zero, `steady` only warms up, and `constant` neither warms up nor averages.
+    """
+    t = torch.arange(1, steps + 1, dtype=torch.float64)
+    if kind == "constant":
+        return torch.ones_like(t), torch.ones_like(t)
+    scale = (t / min(50, 1 + steps / 10)).clamp(max=1)
+    if kind == "decay":
+        scale = scale * (2 * (1 - (t - 1) / steps)).clamp(max=1)
+    return scale, 1 / (1 + t / (16 if kind == "decay" else 8))
+
+
 class Job:
-    """A run of equal steps. A step is a function of the optimisers' buffers and the seed, and of nothing else."""
+    """A run of equal steps, each of which updates all its objectives. Calling it with a number runs that step."""
 
-    step: Step
-    optimisers: dict[str, Adam]
-    progress: Tensor  # a scalar that the loop moves from 0 to 1
-    capturable: bool = True
-    effort: float = 1.0  # its updates for each of the task's
+    def __init__(
+        self, objectives: Sequence[Objective], kind: str, key: object, device: torch.device, bfloat16: bool
+    ) -> None:
+        """`kind` is the schedule's, and `key` seeds the steps."""
+        self.objectives, self.key, self.device = objectives, key, device
+        self.steps = math.ceil(objectives[0].feed.steps * objectives[0].effort)
+        self.optimisers = [optimiser for objective in objectives for optimiser in objective.optimisers]
+        self.capturable = all(objective.feed.capturable for objective in objectives)
+        self.half = device.type == "cuda" and bfloat16 and torch.cuda.is_bf16_supported(including_emulation=False)
+
+        scale, averaging = schedule(self.steps, kind)
+        columns = []
+        for objective in objectives:
+            for optimiser in objective.optimisers:
+                optimiser.start()
+                columns.append(optimiser.schedule(objective.feed.pace * scale, averaging))
+        progress = torch.linspace(0, 1, self.steps)[:, None]
+        self.rates_by_step = torch.cat([*columns, progress], 1).to(device)
+        self.rates = torch.zeros_like(self.rates_by_step[0])  # at a fixed address, for a captured step
+        for optimiser, rates in zip(self.optimisers, self.rates[:-1].split(3), strict=True):
+            optimiser.rates = rates
+        self.captured = Captured(self.step, device, self.capturable) if device.type == "cuda" else None
+
+    def step(self) -> Losses:
+        parts = [functools.partial(objective.step, self.rates[-1]) for objective in self.objectives]
+        with torch.enable_grad(), torch.autocast("cuda", torch.bfloat16, self.half, cache_enabled=False):
+            return {name: loss.detach() for name, loss in in_parallel(self.device, *parts).items()}
+
+    def __call__(self, number: int) -> Losses:
+        draws.reseed(self.device, self.key, number)
+        self.rates.copy_(self.rates_by_step[number])
+        return self.captured() if self.captured else self.step()
 
     def buffers(self) -> dict[str, Tensor]:
         """All that training changes: a checkpoint is these and the number of the step."""
         return {
-            f"{name}.{part}": getattr(o, part) for name, o in self.optimisers.items() for part in ("weights", "moments")
+            f"{number}.{name}": buffer
+            for number, optimiser in enumerate(self.optimisers)
+            for name, buffer in optimiser.buffers().items()
         }
+
+    def close(self) -> None:
+        if self.captured:
+            self.captured.close()
 
 
 class Journal:
@@ -50,64 +92,17 @@ class Journal:
         """The learner is whole again, `position` images into a stream."""
 
 
-def schedule(steps: int, kind: str) -> tuple[Tensor, Tensor]:
-    """Each step's learning rate scale, and its weights' share in the running average."""
-    t = torch.arange(1, steps + 1, dtype=torch.float64)
-    if kind == "constant":
-        return torch.ones_like(t), torch.ones_like(t)
-    scale = (t / min(50, 1 + steps / 10)).clamp(max=1)
-    if kind == "decay":
-        scale = scale * (2 * (1 - (t - 1) / steps)).clamp(max=1)
-    return scale, 1 / (1 + t / (16 if kind == "decay" else 8))
-
-
-class Stepper:
-    """Runs a job's steps by number."""
-
-    def __init__(self, job: Job, steps: int, kind: str, key: object, bfloat16: bool) -> None:
-        self.job, self.key, self.device = job, key, job.progress.device
-        rates = [optimiser.schedule(*schedule(steps, kind)) for optimiser in job.optimisers.values()]
-        self.table = torch.cat([*rates, torch.linspace(0, 1, steps)[:, None]], 1).to(self.device)
-        self.knobs = torch.zeros_like(self.table[0])
-        for i, optimiser in enumerate(job.optimisers.values()):
-            optimiser.rates = self.knobs[3 * i : 3 * i + 3]
-        job.progress.data = self.knobs[-1]
-        cuda = self.device.type == "cuda"
-        half = cuda and bfloat16 and torch.cuda.is_bf16_supported(including_emulation=False)
-
-        def step() -> Losses:
-            with torch.enable_grad(), torch.autocast("cuda", torch.bfloat16, half, cache_enabled=False):
-                return {name: loss.detach() for name, loss in job.step().items()}
-
-        self.step = Captured(step, self.device, job.capturable) if cuda else step
-
-    def __call__(self, number: int) -> Losses:
-        draws.reseed(self.device, self.key, number)
-        self.knobs.copy_(self.table[number])
-        return self.step()
-
-    def close(self) -> None:
-        if isinstance(self.step, Captured):
-            self.step.close()
-
-
-def train(stepper: Stepper, journal: Journal, report_every: int) -> Iterator[tuple[int, dict[str, float]]]:
-    """Runs the job, and now and then yields the steps done and their last losses."""
-    job, steps = stepper.job, len(stepper.table)
-    for done in range(journal.resume(job) + 1, steps + 1):
-        losses = stepper(done - 1)
-        if done % report_every == 0 or done == steps:
+def train(job: Job, journal: Journal, report_every: int) -> Iterator[tuple[int, dict[str, float]]]:
+    """Runs the job's steps, and now and then yields how many are done and their last losses."""
+    for done in range(journal.resume(job) + 1, job.steps + 1):
+        losses = job(done - 1)
+        if done % report_every == 0 or done == job.steps:
             values = dict(zip(losses, distributed.average(torch.stack(list(losses.values()))).tolist(), strict=True))
             if not all(map(math.isfinite, values.values())):
-                raise _diverged(done)
+                raise diverged(done)
             yield done, values
         journal.checkpoint(job, done)
-    for optimiser in job.optimisers.values():
-        if not optimiser.weights.isfinite().all():
-            raise _diverged(steps)
-        optimiser.count += steps
-        optimiser.release()
 
 
-def _diverged(step: int) -> DivergedError:
+def diverged(step: int) -> DivergedError:
     return DivergedError(f"training diverged by step {step}, and the earlier state is kept; lower the learning rates")

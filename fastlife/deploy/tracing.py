@@ -1,0 +1,216 @@
+"""A PyTorch module as ONNX, so that what it computes is written only once.
+
+`torch.fx` lists its operations. Networks of plain layers go to the fast writer, other networks to `torch.onnx.export`,
+and the few operations between them are translated here. A module with any other goes whole to `torch.onnx.export`.
+"""
+
+import contextlib
+import io
+import logging
+import operator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from fastlife.deploy import layers
+from fastlife.deploy.graph import Graph
+from fastlife.errors import InputError
+from fastlife.nn import Network
+from fastlife.ops.plain import is_plain, plan
+
+EXPORTER_OPSET = 18  # the oldest that torch.onnx.export writes
+LARGE_CONSTANT = 10_000  # values
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter reports on its progress, and on libraries that are not needed."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(previous)
+
+
+def by_torch(module: nn.Module, x: Tensor, **names: list[str]) -> onnx.ModelProto:
+    """With any batch size."""
+    try:
+        with _quietly():
+            program = torch.onnx.export(
+                module,
+                (x[:2].contiguous(),),
+                dynamic_shapes=[{0: torch.export.Dim("batch")}],
+                opset_version=EXPORTER_OPSET,
+                verbose=False,
+                **names,  # type: ignore[arg-type]
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise InputError(f"torch.onnx.export cannot write one of the networks: {cause}") from error
+    assert program is not None
+    return program.model_proto
+
+
+def _slice(g: Graph, x: str, index: tuple[slice, ...]) -> str:
+    cuts = {axis: part for axis, part in enumerate(index) if part != slice(None)}
+    ends = [2**62 if part.stop is None else part.stop for part in cuts.values()]
+    return g("Slice", x, [part.start or 0 for part in cuts.values()], ends, list(cuts))
+
+
+def _pad(g: Graph, x: str, pad: tuple[int, ...], **defaults: Any) -> str:
+    left, right, top, bottom = (*pad, 0, 0)[:4]
+    return g("Pad", x, [0, 0, top, left, 0, 0, bottom, right])
+
+
+def _pool(g: Graph, x: str, cell: int) -> str:
+    return x if cell == 1 else g("AveragePool", x, kernel_shape=[cell] * 2, strides=[cell] * 2)
+
+
+def _node(kind: str) -> Callable[..., str]:
+    return lambda g, *operands: g(kind, *operands)
+
+
+# By function, or by the name of a tensor's method. Each takes the graph, and then PyTorch's arguments.
+OPERATIONS: dict[Any, Callable[..., str]] = {
+    operator.add: _node("Add"),
+    operator.sub: _node("Sub"),
+    operator.mul: _node("Mul"),
+    operator.truediv: _node("Div"),
+    operator.matmul: _node("MatMul"),
+    operator.getitem: _slice,
+    F.avg_pool2d: _pool,
+    F.pad: _pad,
+    torch.cat: lambda g, parts, axis: g("Concat", *parts, axis=axis),
+    "abs": _node("Abs"),
+    "sqrt": _node("Sqrt"),
+    "amin": lambda g, x, axis: g.reduce("ReduceMin", x, axis),
+    "expand": lambda g, x, *shape: g("Expand", x, [max(1, size) for size in shape]),
+    "flatten": lambda g, x, axis: g("Flatten", x, axis=axis),
+    "norm": lambda g, x, dim, keepdim=False: g.reduce("ReduceL2", x, dim, keepdim),
+    "softmax": lambda g, x, axis: g("Softmax", x, axis=axis),
+}
+_ON_SHAPES = (getattr, operator.floordiv)
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        return isinstance(module, Network) or super().is_leaf_module(module, name)
+
+
+def _means_only(node: fx.Node) -> int | None:
+    """k, if nothing but x[:, :k] reads the node."""
+    (user, *others) = node.users
+    if others or user.target is not operator.getitem:
+        return None
+    index: Any = user.args[1]
+    return index[1].stop if len(index) == 2 and index[0] == slice(None) and index[1].start is None else None
+
+
+class _Writer(fx.Interpreter):
+    """Runs the traced module, and writes a node for each value that depends on the input."""
+
+    def __init__(self, module: nn.Module, traced: fx.Graph, g: Graph, source: str, compact: bool) -> None:
+        super().__init__(module, garbage_collect_values=False, graph=traced)
+        self.g, self.source, self.compact = g, source, compact
+        self.names: dict[fx.Node, str] = {}
+        self.outputs: dict[str, Any] = {}
+
+    def _operand(self, node: fx.Node) -> Any:
+        if node in self.names:
+            return self.names[node]
+        value = self.env[node]
+        if not isinstance(value, Tensor):
+            return value
+        if self.compact and value.numel() >= LARGE_CONSTANT:
+            return self.g("Cast", layers.array(value).astype(np.float16), to=onnx.TensorProto.FLOAT)
+        return layers.array(value)
+
+    def _network(self, node: fx.Node) -> str:
+        network, source = self.fetch_attr(str(node.target)), node.all_input_nodes[0]
+        x = self.env[source]
+        if twins := [own for own in self.names if (own.op, own.target, own.args) == (node.op, node.target, node.args)]:
+            return self.names[twins[0]]
+        if not is_plain(network.layers, x):
+            return self.g.include(by_torch(network.layers, x), self.names[source])
+        whole, count = plan(network.layers, x), _means_only(node)
+        shortened = layers.first_outputs(whole, count) if count else None
+        return layers.write(self.g, self.names[source], shortened or whole, x.ndim == 2)
+
+    def run_node(self, node: fx.Node) -> Any:
+        value = super().run_node(node)
+        if node.op == "placeholder":
+            self.names[node] = self.source
+        elif node.op == "output":
+            results: Any = node.args[0]
+            for name, result in results.items():
+                self.g("Identity", self.names[result], name=name)
+                self.outputs[name] = value[name].shape[1:]
+        elif node.op == "call_module":
+            self.names[node] = self._network(node)
+        elif isinstance(value, Tensor) and any(source in self.names for source in node.all_input_nodes):
+            arguments, options = fx.node.map_arg((node.args, node.kwargs), self._operand)
+            self.names[node] = OPERATIONS[node.target](self.g, *arguments, **options)
+        return value
+
+
+def _traced(module: nn.Module) -> fx.Graph | None:
+    """None for a module that does anything which is not translated here."""
+    try:
+        traced = _Tracer().trace(module)
+    except fx.proxy.TraceError:
+        return None
+    for node in traced.nodes:
+        if node.op == "call_module" and not isinstance(module.get_submodule(str(node.target)), Network):
+            return None
+        if node.op in ("call_function", "call_method") and node.target not in (*OPERATIONS, *_ON_SHAPES):
+            return None
+    return traced
+
+
+class _Layers(nn.Module):
+    """A network as torch.onnx.export can read it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, x: Tensor) -> Any:
+        return tuple(self.module(x).values())
+
+
+@torch.no_grad()
+def to_onnx(
+    module: nn.Module, source: str, x: Tensor, metadata: Mapping[str, Any], compact: bool = False
+) -> onnx.ModelProto:
+    """`module` maps x, the input named `source`, to a dict of outputs, and its networks are on the reference backend.
+
+    With `compact`, large constants outside the networks are stored as float16.
+    """
+    traced = _traced(module)
+    if traced is None:
+        outputs = module(x)
+        g = Graph(EXPORTER_OPSET)
+        whole = by_torch(_Layers(module), x, input_names=[source], output_names=list(outputs)).graph
+        g.nodes, g.constants = list(whole.node), list(whole.initializer)
+        return g.model({source: x.shape[1:]}, {name: y.shape[1:] for name, y in outputs.items()}, metadata)
+    inputs: dict[Network, Tensor] = {}
+    hooks = [
+        network.register_forward_pre_hook(lambda own, arguments: inputs.update({own: arguments[0]}))
+        for network in module.modules()
+        if isinstance(network, Network)
+    ]
+    module(x)
+    for hook in hooks:
+        hook.remove()
+    plain = all(is_plain(network.layers, own) for network, own in inputs.items())
+    writer = _Writer(module, traced, Graph() if plain else Graph(EXPORTER_OPSET), source, compact)
+    writer.run(x)
+    return writer.g.model({source: x.shape[1:]}, writer.outputs, metadata)

@@ -1,0 +1,1 @@
+"""Features of images, for signatures, clusters and Fréchet distances."""

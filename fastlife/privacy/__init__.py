@@ -1,0 +1,1 @@
+"""Keeping the networks from memorising images, and measuring whether they did."""

@@ -1,0 +1,1 @@
+"""Where a step's images come from: the task, the memories, or both."""

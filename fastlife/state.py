@@ -1,0 +1,172 @@
+"""All that a learner knows: its memories, its student, its labels and its tasks' records."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from fastlife.config import Config
+from fastlife.data.images import Images
+from fastlife.errors import InputError, look_up
+from fastlife.features.extractors import Extractor, Extractors, pinned
+from fastlife.growth.check import Check, RuleSettings
+from fastlife.growth.rules import RULES
+from fastlife.memories import EXPERTS, Memories, Memory, Replay
+from fastlife.memories.contents import Contents
+from fastlife.memories.experts import ExpertSettings
+from fastlife.memories.replay import table_of
+from fastlife.nn import Networks
+from fastlife.ops import backends
+from fastlife.precision import full_precision
+from fastlife.replay.table import Table, label_indices
+from fastlife.students import STUDENTS, Student
+from fastlife.students.classification import ClassifierSettings
+from fastlife.training import distributed, draws
+from fastlife.training.adam import Trainable
+from fastlife.types import Label, Record
+
+MIN_IMAGES = 4  # two halves of two
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What the caller supplies each time that a run is opened."""
+
+    device: torch.device
+    backend: str = "auto"
+    features: Extractor | None = None
+    networks: Mapping[str, nn.Module] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class MethodParts:
+    """What a method has in its state, where the settings do not say."""
+
+    memory: type[Memory] | None = None  # in place of the setting `expert`
+    module: Callable[[Config, Networks], Trainable] | None = None  # networks that belong to no memory or student
+
+
+class State:
+    def __init__(self, config: Config, environment: Environment, parts: MethodParts) -> None:
+        self.config, self.environment, self.parts, self.device = config, environment, parts, environment.device
+        backends.choose(environment.backend, torch.empty(0, device=self.device))
+        self.rule = look_up(RULES, "rule", config.rule)()
+        self.memory_kind = parts.memory or look_up(EXPERTS, "expert", config.expert)
+        self.extractors = Extractors(self.device, environment.features)
+        self.networks = Networks(
+            config.network, config.size, config.channels, self.device, environment.backend, environment.networks
+        )
+        with self.seeded("probe"):
+            self.networks.try_given(config.of(ExpertSettings).expert_latent)
+        self.reset()
+
+    def reset(self) -> None:
+        self.labels: list[Label] = []
+        self.tasks: list[Record] = []
+        self.sources: dict[str, int] = {}  # by fingerprint, how many of a source's images have been learnt
+        self.revision = 0  # counts the changes, such as a task or a chunk learnt; it keys the random numbers
+        self.memories = Memories(self._empty_memory)
+        with self.seeded("start"):
+            self.student = self.new_student()
+            self.method_module = self.parts.module(self.config, self.networks) if self.parts.module else None
+
+    def _on_device(self, part: object) -> None:
+        assert isinstance(part, nn.Module)
+        part.to(self.device)
+
+    def new_student(self) -> Student:
+        student = look_up(STUDENTS, "student", self.config.student)(self.config, self.networks)
+        self._on_device(student)
+        return student
+
+    def _empty_memory(self, id: int, first: Memory | None) -> Memory:
+        contents = Contents(id, self.student.z_width, self.environment.backend)
+        memory = self.memory_kind(contents, self.config, self.networks, first)
+        self._on_device(memory)
+        return memory
+
+    @property
+    def modules(self) -> nn.ModuleDict:
+        """All that has weights."""
+        named = {
+            "student": self.student,
+            "memories": self.memories.modules,
+            "method": self.method_module,
+            "networks": self.networks,
+        }
+        return nn.ModuleDict({name: part for name, part in named.items() if isinstance(part, nn.Module)})
+
+    def seeded(self, *key: object) -> contextlib.AbstractContextManager[None]:
+        return draws.seeded(self.device, self.config.seed, *key)
+
+    def table(self) -> Table:
+        return table_of(list(self.memories), self.labels, self.device)
+
+    def replay(self) -> Replay:
+        """Of the memories and clusters that there are now."""
+        return Replay(list(self.memories), self.student, self.table(), self.config.private)
+
+    def check(self, images: Images) -> Check:
+        if len(images) < MIN_IMAGES:
+            raise InputError(f"{images.name} has {len(images)} images; give at least {MIN_IMAGES}")
+        settings: RuleSettings = self.config.of(self.rule.Settings)
+        pixels = images.sample(settings.check_images, self.config.seed).pixels
+        return Check(pixels, self.config.rule, self.rule, settings, self.memories, self.replay(), self.extractors)
+
+    def pin_features(self) -> None:
+        """Signatures are only comparable under one network, so the run names its weights."""
+        if not self.rule.reads_features:
+            return
+        name = self.config.of(RuleSettings).features
+        self.config = self.config.changed(features=pinned(name))
+        for domain in self.memories.domains.values():
+            if name in domain.signature:
+                domain.signature[pinned(name)] = domain.signature.pop(name)
+
+    def grow(self) -> None:
+        """Gives every head a place for each expert and label."""
+        self.student.grow(self.memories.issued, len(self.labels))
+        if self.labels and self.config.of(ExpertSettings).solvers:
+            settings = self.config.of(ClassifierSettings)
+            for contents in (memory.contents for memory in self.memories):
+                contents.solver = settings.grown(contents.solver, len(self.labels), self.networks.classifier)
+
+    def set_labels(self, labels: list[Label]) -> None:
+        """The memories' solvers follow by name. The student has to be rebuilt."""
+        index = label_indices(self.labels)
+        for contents in (memory.contents for memory in self.memories):
+            if contents.solver and labels:
+                contents.solver.take_outputs([index.get(str(label), -1) for label in labels])
+            elif not labels:
+                contents.solver = None
+            contents.optimiser_states.pop("solver", None)
+        self.labels = labels
+
+    def note_learnt(self, images: Images, count: int) -> None:
+        """Records that the first `count` of these images have been learnt."""
+        if count < len(images):
+            self.sources[images.fingerprint(ordered=True)] = count
+        else:
+            self.sources |= dict.fromkeys([images.fingerprint(), images.fingerprint(bare=True)], count)
+
+    def count_learnt(self, images: Images) -> int:
+        return self.sources.get(images.fingerprint()) or self.sources.get(images.fingerprint(ordered=True), 0)
+
+    def label_index(self, label: Label) -> int:
+        names = [str(known) for known in self.labels]
+        if str(label) not in names:
+            raise InputError(f"the label {label!r} has not been learnt; the run has {', '.join(names[:20]) or 'none'}")
+        return names.index(str(label))
+
+    def require_learnt(self) -> None:
+        if not self.tasks:
+            raise InputError("nothing has been learnt yet; learn a task first")
+
+
+@contextlib.contextmanager
+def evaluating() -> Iterator[None]:
+    """Around any use of the networks that is not a training step."""
+    with torch.no_grad(), distributed.alone(), full_precision():
+        yield

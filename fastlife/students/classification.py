@@ -1,0 +1,102 @@
+"""Training a classifier on real and replayed images (thesis eqs. 5.14 to 5.16)."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastlife.config import choice, number
+from fastlife.nn import Network
+from fastlife.nn.codes import one_hot
+from fastlife.replay.batches import Batches
+from fastlife.training import draws
+from fastlife.training.adam import Adam
+from fastlife.training.objective import Losses, Objective
+
+SHARPER = 1.6  # smoothed targets make a network unsure, so its logits are this much larger than those that they train
+PLENTY = 1000  # images of a label, which need no margin
+WIDEST_MARGIN, LONG_RUN = 4.0, 1000  # logits; updates
+
+
+@dataclass(frozen=True)
+class ClassifierSettings:
+    classifier: str = choice("own", "reader")
+    classifier_width: int = number(32, 2, 512)
+    classifier_effort: float = number(1.0, 0.001, 1000)
+    augment: float = number(1.0, 0, 4)
+    smoothing: float = number(0.1, 0, 0.9)
+    distil: float = number(0.75, 0, 1)
+
+    def grown(self, network: Network | None, labels: int, build: Callable[[int, int, bool], Network]) -> Network:
+        """The network, or a new one from `Networks.classifier`, with an output for each label."""
+        network = network or build(self.classifier_width, labels, self.classifier == "reader")
+        network.grow_outputs(labels)
+        return network
+
+
+def jitter(images: Tensor, strength: float) -> Tensor:
+    """A small random shift, turn and stretch of each image."""
+    if not strength:
+        return images
+    n, side = len(images), images.shape[2]
+    theta = (2 * draws.uniform_like(images.new_empty(n, 2, 3)) - 1) * (0.1 * strength)
+    theta.diagonal(dim1=1, dim2=2).add_(1)
+    line = torch.linspace(1 / side - 1, 1 - 1 / side, side, device=images.device)
+    x, y, shift = theta[:, None, None].unbind(4)
+    grid = (x * line[:, None] + shift) + y * line[:, None, None]
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def margins(counts: Tensor, steps: int) -> Tensor:
+    """[labels] the lead that each label's logit is trained to have, from how many images it has had.
+
+    A few images, however often they are drawn, cover only a part of their class, and the longer the training, the
+    closer the boundary draws around it. A margin widens that part again.
+    """
+    usual = counts.float().mean().clamp(max=PLENTY)
+    return (usual / counts.clamp(min=1)).log().clamp(0, WIDEST_MARGIN) * min(1, steps / LONG_RUN) ** 0.5
+
+
+class ClassifierLoss:
+    """Cross-entropy. On replayed images, part of the target is what the classifier said before this task:
+    that carries over what it learnt from real images."""
+
+    def __init__(
+        self, network: Network, settings: ClassifierSettings, batches: Batches, known: Tensor | None = None
+    ) -> None:
+        """`known` [labels] marks those that the network has learnt."""
+        table = batches.table
+        self.network, self.settings = network, settings
+        self.margins = margins(table.label_counts(), batches.steps).to(table.device)
+        self.earlier: tuple[Network, Tensor] | None = None
+        if settings.distil and known is not None and known.any():
+            self.earlier = copy.deepcopy(network), ~known.to(table.device)
+
+    def _logits(self, network: Network, images: Tensor) -> Tensor:
+        scale = 1 / SHARPER if self.settings.smoothing else 1
+        return scale * (network(images) - self.margins)
+
+    def __call__(self, images: Tensor, label: Tensor, replayed: int = 0) -> Tensor:
+        """The last `replayed` images are replayed ones."""
+        images = jitter(images, self.settings.augment)
+        logits = self._logits(self.network, images)
+        target = one_hot(label, logits.shape[1])
+        target = target.lerp(target.mean(1, keepdim=True), self.settings.smoothing)  # an unlabelled row stays zero
+        if self.earlier and replayed:
+            network, unknown = self.earlier
+            with torch.no_grad():
+                answers = self._logits(network, images[-replayed:]).masked_fill(unknown, -1e4).softmax(1)
+                target[-replayed:].lerp_(answers, self.settings.distil)
+        return F.cross_entropy(logits, target)
+
+    def objective(self, adam: Adam, batches: Batches, effort: float = 1.0) -> Objective:
+        def step(progress: Tensor) -> Losses:
+            images, rows = batches()
+            loss = self(images, batches.table.label_of(rows), len(images) - batches.new_here)
+            adam.minimise(loss)
+            return {adam.name: loss}
+
+        return Objective(step, [adam], batches, effort)

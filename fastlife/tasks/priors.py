@@ -1,0 +1,118 @@
+"""After training: fitting what the expert, its echo and the student are sampled from."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastlife.data.tensors import batch_size
+from fastlife.memories import Memory
+from fastlife.memories.echo import BREADTH, Echo
+from fastlife.memories.experts import ExpertSettings
+from fastlife.privacy import memorisation
+from fastlife.replay.batches import Batches
+from fastlife.replay.sources import Source, Stored
+from fastlife.replay.table import Batch, Table
+from fastlife.state import State, evaluating
+from fastlife.students import ConditionalAutoencoder
+from fastlife.tasks.rehearsal import Rehearsal
+from fastlife.tasks.task import Task
+from fastlife.training.trainer import Log
+from fastlife.training.vae import reconstruction_error
+
+PRIOR_IMAGES, FEWEST_A_LABEL = 2048, 8
+
+
+def examples(state: State, batches: Batches) -> list[Batch]:
+    return [batches() for _ in range(max(1, 2 * PRIOR_IMAGES * 32 // state.config.size // batches.size))]
+
+
+def fit_echo(state: State, expert: Memory, drawn: list[Batch], table: Table, breadth: float = BREADTH) -> None:
+    """A decoder that reads a condition has no echo."""
+    student, contents = state.student, expert.contents
+    if not state.config.of(ExpertSettings).echo or isinstance(student, ConditionalAutoencoder) or not expert.sampler():
+        return
+    position_of_row = torch.zeros(len(table), dtype=torch.int64)
+    position_of_row[table.rows(torch.tensor([c.id for c in contents.clusters]))] = torch.arange(len(contents.clusters))
+    latents = torch.cat([student.encode(batch.images) for batch in drawn])
+    contents.echo = Echo(student.decoder, student.z_width).to(state.device)
+    contents.echo.fit(
+        latents, position_of_row[torch.cat([batch.rows for batch in drawn]).cpu()], contents.latents, breadth
+    )
+
+
+def freeze(state: State, expert: Memory, batches: Batches) -> None:
+    """Ends the expert's training on these batches."""
+    if batches and expert.sampler():
+        with evaluating():
+            drawn = examples(state, batches)
+            expert.freeze(drawn, batches.table)
+            fit_echo(state, expert, drawn, batches.table)
+
+
+def covering(
+    source_of: Callable[[Tensor], Source | None], weights: Tensor, count: int, table: Table, side: int
+) -> Iterator[Batch]:
+    """`count` images drawn from source_of(weights), and then more until every label has a few."""
+    groups, found = table.groups(), torch.zeros(len(table), dtype=torch.int64)
+    while weights.any() and (source := source_of(weights)):
+        before = found
+        for part in torch.arange(count).split(batch_size(side)):
+            batch = source(len(part))
+            found = (found + groups[batch.rows.cpu()].bincount(minlength=len(table))).clamp(max=FEWEST_A_LABEL)
+            yield batch
+        if found.equal(before):  # a generator that is not told the label may never draw it
+            return
+        weights = weights * (found[groups] < FEWEST_A_LABEL)
+
+
+class Encoded(NamedTuple):
+    latents: Tensor
+    rows: Tensor
+    error: float  # the student's, on those images
+
+
+def encoded_replay(state: State, memory: Memory, source_of: Callable[[Tensor], Source | None]) -> Encoded | None:
+    """None where the memory has no images to give."""
+    student, table = state.student, state.table()
+    weights = table.weights([memory.contents.id], withheld=True)
+    latents, rows, errors = [], [], []
+    with evaluating():
+        for batch in covering(source_of, weights, PRIOR_IMAGES, table, state.config.size):
+            latents.append(student.encode(batch.images))
+            errors.append(reconstruction_error(student.decoder(latents[-1]), batch.images))
+            rows.append(batch.rows)
+    return Encoded(torch.cat(latents).cpu(), torch.cat(rows).cpu(), float(torch.cat(errors).mean())) if rows else None
+
+
+def fit_priors(state: State, memories: Iterable[Memory], log: Log, real: Stored | None = None) -> None:
+    """On replayed images wherever there are any, so that the prior holds nothing of single real ones."""
+    replay = state.replay()
+
+    def source_of(weights: Tensor) -> Source | None:
+        return replay.of(weights) or (real.among(weights > 0) if real else None)
+
+    with log.timing("prior"):
+        for memory in memories:
+            if encoded := encoded_replay(state, memory, source_of):
+                log.record.setdefault("replay_mse", {})[str(memory.contents.id)] = encoded.error
+                if not memory.replays_prior:
+                    state.student.prior.fit(encoded.latents, encoded.rows, replay.table)
+
+
+def review(state: State, memory: Memory, rehearsal: Rehearsal, log: Log) -> None:
+    """What needs the task's images for the last time: the memory's prior, and the gap of docs/privacy.md."""
+    assert rehearsal.data is not None
+    student = state.student
+    fit_priors(state, [memory], log, rehearsal.data.for_generators)
+    with evaluating():
+        gap = memorisation.gap(lambda x: student.decoder(student.encode(x)), rehearsal.data.shown, state.device)
+    if gap:
+        log.record["memorisation"] = {**gap, "extra_steps": max(0, rehearsal.steps - rehearsal.usual_steps)}
+
+
+def refit_other_priors(state: State, memory: Memory, task: Task) -> None:
+    """The student has moved, and with it the latents of the other memories' images. A stream waits for a change."""
+    if task.ends_domain:
+        fit_priors(state, [other for other in state.memories if other is not memory], task.log)
