@@ -40,7 +40,7 @@ def in_bfloat16(self, *arguments, start=chain.Chain.__init__):
 learner = fastlife.create("dts", device="cpu")
 learner.learn(tasks()[0], steps=1)
 gpu.launch, backends._obstacle, learner.backend = record, lambda *_: None, "triton"
-fastlife.ops.forward(learner.state.student.decoder, torch.zeros(64, 64), "triton")  # float32, as in inference
+fastlife.ops.forward(learner.state.student.decoder.layers, torch.zeros(64, 64), "triton")  # float32, as in inference
 chain.Chain.__init__ = in_bfloat16
 our_step(learner, tasks()[1])[0]()
 gpu.gram(torch.zeros(200, 2048), shift=torch.zeros(2048).double())

@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fastlife.parts.features import pooled
+from fastlife.features.extractors import pooled
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from torch.overrides import TorchFunctionMode
 

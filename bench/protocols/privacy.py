@@ -59,6 +59,13 @@ def _paired(trial: Trial, start, sets: list[Images], fresh: Images, shared: Imag
     return result | {"recorded": recorded, "new_photos": float(torch.cat(new).median())}
 
 
+def privacy_of_few_labels(trial: Trial) -> dict:
+    """The same for LGAA, where 200 labelled photos come with about 4,000 unlabelled ones."""
+    photos = photographs().sample(10**6, trial.seed)
+    sets = [replace(photos[start : start + 200], labels=["photo"] * 200) for start in (0, 200)]
+    return _paired(trial, trial.learner("lgaa"), sets, photos[-100:], photos[400:-100])
+
+
 def privacy(trial: Trial) -> dict:
     """For each attack, the median and largest gain in dB; and the PSNR on photos that neither run saw."""
     photos = photographs().sample(10**6, trial.seed)

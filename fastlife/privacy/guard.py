@@ -22,6 +22,7 @@ from fastlife.training.settings import TrainingSettings
 from fastlife.types import Array
 
 STUDENT_VIEWS, GENERATOR_VIEWS = 32, 64  # how often each may draw one image, on average
+DILUTION = 4  # how many times as often a few labelled images may be drawn beside plenty of unlabelled ones
 FEWEST_ROWS, MOST_ROWS = 256, 8192  # that a task is filled up to
 HELD_OUT = 64  # at most, and at most an eighth of the task
 
@@ -86,7 +87,8 @@ def _quotas(labels: Tensor, sizes: Tensor, rows: int, labelled_alone: bool) -> T
         raised = (rare_floor(sizes[named]) - quotas[named]).clamp(min=0)
         quotas[named] += raised * (MOST_ROWS / raised.sum()).clamp(max=1)
         if labelled_alone:
-            quotas[named] *= (rows / quotas[named].sum()).clamp(min=1)
+            diluted = quotas[~named].sum() >= rows  # then unlabelled images take up most of what the decoder can hold
+            quotas[named] *= (rows / (DILUTION if diluted else 1) / quotas[named].sum()).clamp(min=1)
     return (quotas * (rows / quotas.sum()).clamp(min=1)).round().long()
 
 
