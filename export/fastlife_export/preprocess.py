@@ -1,11 +1,11 @@
-"""From image files and arrays to pixels. Training and the runtime both use this module."""
+"""Checking arrays of pixels, and stretching them to a square. Training and the runtime both use this module."""
 
-import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
 from .errors import InputError
 
@@ -17,33 +17,16 @@ DESCRIPTION = {
     "resize": "Pillow bilinear on 8-bit values, across and then down, to a square, without cropping",
     "layout": "NCHW float32 in [0, 1]",
 }
+MAX_PIXELS = 2 * 89_478_485  # Pillow's limit for a file
+MAX_SIDE = 65_535  # JPEG's limit
 
 
-def read_image(path: str | os.PathLike[str], size: int, channels: int) -> Array:
-    """One file as uint8 [size, size, channels]."""
-    try:
-        with Image.open(path) as file:
-            file.draft(None, (8 * size, 8 * size))  # a large JPEG decodes at a fraction of its size
-            pixels = np.asarray(_plain(ImageOps.exif_transpose(file)))
-    except Image.DecompressionBombError as error:
-        raise InputError(f"{path} is too large; shrink it ({error})") from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise InputError(f"{path} cannot be read as an image; convert or remove it ({error})") from error
-    return fit(pixels.reshape(1, *pixels.shape[:2], -1), size, channels)[0]
-
-
-def _plain(image: Image.Image) -> Image.Image:
-    """In mode L, RGB or RGBA."""
-    if image.mode == "F":
-        return Image.fromarray(to_uint8(_checked(np.asarray(image))))
-    if image.mode.startswith("I"):  # Pillow's own conversion would clip at 255
-        values = np.asarray(image)
-        if values.min() < 0 or values.max() > 65535:
-            raise InputError("its values do not fit 16 bits")
-        if "transparency" in image.info:
-            values = np.where(values == image.info["transparency"], 65535, values)
-        return Image.fromarray(np.rint(values / 257).astype(np.uint8))
-    return image.convert("RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB")
+def require_size(width: int, height: int) -> None:
+    if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
+        raise InputError(
+            f"an image of {width:,} x {height:,} pixels is too large: "
+            f"the limit is {MAX_SIDE:,} a side and {MAX_PIXELS:,} in all; shrink it"
+        )
 
 
 def as_nhwc(array: Array) -> Array:
@@ -62,11 +45,12 @@ def as_nhwc(array: Array) -> Array:
     )
 
 
-def _checked(values: Array) -> Array:
+def checked(values: Array) -> Array:
+    """As uint8, or as float32 in [0, 1]."""
     if values.dtype == np.uint8:
         return values
     if values.dtype.kind not in "fb":
-        raise InputError(f"the images are {values.dtype}; give uint8, or floats in [0, 1]")
+        raise InputError(f"the images are {values.dtype}; give uint8, uint16, or floats in [0, 1]")
     if values.size:
         low, high = values.min(), values.max()
         if np.isnan(low):
@@ -80,9 +64,16 @@ def to_uint8(pixels: Array) -> Array:
     return pixels if pixels.dtype == np.uint8 else np.rint(pixels * 255).astype(np.uint8)
 
 
+def concatenated(parts: Sequence[Array]) -> Array:
+    """Floats stay floats only if every part holds them."""
+    if any(part.dtype == np.uint8 for part in parts):
+        parts = [to_uint8(part) for part in parts]
+    return np.concatenate(parts)
+
+
 def fit(pixels: Array, size: int, channels: int) -> Array:
     """NHWC images as [n, size, size, channels]: uint8, except that floats which fit already are not rounded."""
-    pixels = _checked(pixels)
+    pixels = checked(pixels)
     if pixels.shape[1:3] != (size, size) or pixels.shape[3] not in (1, channels):
         n, height, width, depth = pixels.shape
         tall = to_uint8(pixels).reshape(n * height, width, depth)  # the whole batch as one picture
@@ -90,9 +81,18 @@ def fit(pixels: Array, size: int, channels: int) -> Array:
         if depth == 4:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         image = image.convert("L" if 1 in (depth, channels) else "RGB")
-        # One axis at a time keeps the images apart, and fixes an order that differs between Pillow versions.
-        across = np.asarray(image.resize((size, n * height), Image.Resampling.BILINEAR))
-        wide = across.reshape(n, height, *across.shape[1:]).swapaxes(0, 1).reshape(height, n * size, *across.shape[2:])
-        down = np.asarray(Image.fromarray(wide).resize((n * size, size), Image.Resampling.BILINEAR))
-        pixels = down.reshape(size, n, size, -1).swapaxes(0, 1)
+        pixels = _stretched(image, n, size).reshape(n, size, size, -1)
     return np.ascontiguousarray(pixels) if pixels.shape[3] == channels else np.concatenate([pixels] * channels, 3)
+
+
+def _stretched(tall: Image.Image, count: int, size: int) -> Array:
+    """One axis at a time keeps the `count` images apart, and fixes an order that differs between Pillow versions."""
+    narrow = tall.resize((size, tall.height), Image.Resampling.BILINEAR)
+    if count == 1:
+        return np.array(narrow.resize((size, size), Image.Resampling.BILINEAR))
+    values = np.asarray(narrow)
+    height = tall.height // count
+    side_by_side = values.reshape(count, height, size, -1).swapaxes(0, 1)
+    wide = Image.fromarray(side_by_side.reshape(height, count * size, *values.shape[2:]))
+    low = np.asarray(wide.resize((count * size, size), Image.Resampling.BILINEAR))
+    return low.reshape(size, count, size, -1).swapaxes(0, 1)

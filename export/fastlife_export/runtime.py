@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from .batches import Format
 from .errors import InputError
+from .inputs import read_all
 from .metadata import unpack
-from .preprocess import Array, as_nhwc, fit, read_image
+from .preprocess import Array
 
 File = str | os.PathLike[str]
 BATCH = 256
@@ -30,12 +32,15 @@ def _metadata(model: Any, key: str) -> Any:
 
 
 class Runtime:
-    """`images` is a file, a list of files, or an array as fastlife takes them. Results are NumPy arrays."""
+    """`images` is a picture of any kind, a list of them, a folder or an array. Results are NumPy arrays."""
 
     def __init__(self, folder: File, providers: Sequence[Any] = ("CPUExecutionProvider",), threads: int = 0) -> None:
         self._folder, self._options = Path(folder), (providers, threads)
         self._student = self._open("student.onnx")
         self.preprocessing, self.labels = (_metadata(self._student, key) for key in ("preprocessing", "labels"))
+        self._format = Format(
+            self.preprocessing["size"], self.preprocessing["channels"], self.preprocessing.get("bits")
+        )
 
     def _open(self, name: str) -> Any:
         if not (self._folder / name).is_file():
@@ -47,16 +52,8 @@ class Runtime:
         return self._open("decoder.onnx")
 
     def _batches(self, images: Any) -> Iterator[Array]:
-        shape = self.preprocessing["size"], self.preprocessing["channels"]
-        images = [images] if isinstance(images, str | os.PathLike) else images
-        if not len(images):
-            raise InputError("there are no images")
-        files = isinstance(images[0], str | os.PathLike)
-        images = images if files else as_nhwc(np.asarray(images))
-        for start in range(0, len(images), BATCH):
-            part = images[start : start + BATCH]
-            pixels = np.stack([read_image(file, *shape) for file in part]) if files else fit(part, *shape)
-            pixels = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
+        for batch in read_all(images, self._format):
+            pixels = np.ascontiguousarray(batch.pixels.transpose(0, 3, 1, 2))
             yield pixels / np.float32(255) if pixels.dtype == np.uint8 else pixels
 
     def run(self, images: Any) -> dict[str, Array]:

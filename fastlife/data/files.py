@@ -15,7 +15,7 @@ from urllib.error import URLError
 import numpy as np
 
 from fastlife.errors import InputError, writing
-from fastlife.types import Array
+from fastlife_export.preprocess import Array
 
 # Formats that Pillow may not read are listed too, so that such a picture is named rather than passed over.
 SUFFIXES = frozenset(

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from fastlife.errors import InputError, writing
-from fastlife.types import Array, Label
-from fastlife_export.preprocess import to_uint8
+from fastlife_export.preprocess import Array, to_uint8
 
+Label = int | str
 MEMORY_BYTES = 2**30  # larger sets go to a nameless temporary file, which vanishes with the process
 MAX_BYTES = 2**38
 

@@ -7,10 +7,9 @@ from importlib import resources
 import numpy as np
 from PIL import Image
 
-from fastlife.data.images import Images
+from fastlife.data.images import Images, Label
 from fastlife.data.sources import Reader
 from fastlife.errors import InputError
-from fastlife.types import Label
 
 
 def embedded(split: str = "train", size: int = 32, channels: int = 3) -> Images:

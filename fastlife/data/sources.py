@@ -13,12 +13,10 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-import fastlife_export.errors
 from fastlife.data import files
-from fastlife.data.images import Images, join
+from fastlife.data.images import Images, Label, join
 from fastlife.errors import InputError
-from fastlife.types import Array, Label
-from fastlife_export.preprocess import as_nhwc, fit, read_image
+from fastlife_export.preprocess import Array, as_nhwc, fit, read_image
 
 Source = Any  # a path, a name, an array, a tensor, a Dataset, `Images`, or an iterable of batches
 BATCH = 512
@@ -55,7 +53,7 @@ class Reader:
         """The source bit by bit. With `optional`, a source that has no labels of its own is accepted."""
         name, count = name_of(source), 0
         given = None if labels is None or isinstance(labels, bool) else _labels(labels)
-        for batch in self._checked_parts(source, split, labels is True):
+        for batch in self._parts(source, split, labels is True):
             own = batch.labels if labels is True else None if given is None else given[count : count + len(batch)]
             if labels is True and own is None and not optional:
                 raise InputError(f"{name} has no labels; put the images in one sub-folder a class, or store y beside x")
@@ -68,12 +66,6 @@ class Reader:
             raise InputError(f"{name} holds no images")
         if given is not None:
             _require_count(count, len(given))
-
-    def _checked_parts(self, source: Source, split: str, labelled: bool) -> Iterator[Images]:
-        try:
-            yield from self._parts(source, split, labelled)
-        except fastlife_export.errors.InputError as error:
-            raise InputError(str(error)) from error
 
     def _parts(self, source: Source, split: str, labelled: bool) -> Iterator[Images]:
         if isinstance(source, str | os.PathLike):

@@ -1,0 +1,47 @@
+"""Taking the metadata out of a PNG or JPEG file, for when Pillow stumbles over it. The pixels are not touched."""
+
+import struct
+import zlib
+
+PNG = b"\x89PNG\r\n\x1a\n"
+JPEG = b"\xff\xd8\xff"
+NEEDED_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
+APPLICATION_MARKERS = range(0xE0, 0xF0)
+START_OF_SCAN = 0xDA
+NEEDED_SEGMENTS = (b"Exif\0\0", b"Adobe")  # the orientation, and the colour space
+
+
+def without_metadata(data: bytes) -> bytes:
+    """Other formats come back as they are."""
+    if data.startswith(PNG):
+        return _bare_png(data)
+    return _bare_jpeg(data) if data.startswith(JPEG) else data
+
+
+def _bare_png(data: bytes) -> bytes:
+    kept = bytearray(PNG)
+    start = len(PNG)
+    while start + 12 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, start)
+        if not kind.isalpha():
+            break
+        chunk = data[start : start + length + 12]  # length, kind, content, checksum
+        sound_exif = kind == b"eXIf" and zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+        if kind in NEEDED_CHUNKS or sound_exif:
+            kept += chunk
+        start += len(chunk)
+    return bytes(kept)
+
+
+def _bare_jpeg(data: bytes) -> bytes:
+    kept = bytearray(data[:2])
+    start = 2
+    while start + 4 <= len(data):
+        lead, marker, length = struct.unpack_from(">BBH", data, start)
+        if lead != 0xFF or marker == START_OF_SCAN:
+            break
+        segment = data[start : start + length + 2]
+        if marker not in APPLICATION_MARKERS or segment[4:].startswith(NEEDED_SEGMENTS):
+            kept += segment
+        start += len(segment)
+    return bytes(kept) + data[start:]
