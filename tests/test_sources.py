@@ -16,8 +16,9 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 from fastlife import InputError
-from fastlife.data import Reader, files, images, scenarios
-from fastlife_export.preprocess import fit, read_image
+from fastlife.data import Reader, arrays, images, scenarios
+from fastlife_export.inputs import read_image
+from fastlife_export.preprocess import fit
 
 READ = Reader().read
 RANDOM = np.random.default_rng(0)
@@ -168,7 +169,7 @@ def test_every_format_sample(data):
     ("source", "labels", "message"),
     [
         (np.zeros((5, 3, 9, 3), np.uint8), None, "NCHW or NHWC"),
-        (COLOUR[0], None, "not a batch"),
+        (COLOUR[0, 0], None, "not a batch"),
         (np.zeros((5, 784), np.uint8), None, "not a batch"),
         (np.full((5, 8, 8), np.nan), None, "NaN"),
         (GREY.astype(float), None, r"scale floats to \[0, 1\]"),
@@ -196,13 +197,13 @@ def test_bad_input_gets_one_clear_line(source, labels, message):
 
 def test_bad_files(tmp_path, monkeypatch):
     np.save(tmp_path / "objects.npy", np.array([{}, {}]), allow_pickle=True)
-    np.savez(tmp_path / "keys.npz", pictures=GREY)
+    np.savez(tmp_path / "keys.npz", pictures=GREY, sketches=GREY)
     (tmp_path / "cut.npz").write_bytes((tmp_path / "keys.npz").read_bytes()[:99])
     (tmp_path / "huge-idx3-ubyte").write_bytes(struct.pack(">HBB3I", 0, 8, 3, 2**31, 999, 999))
     (tmp_path / "short-idx3-ubyte").write_bytes(struct.pack(">HBB3I", 0, 8, 3, 2, 9, 9))
     (tmp_path / "huge.ppm").write_bytes(b"P6 50000 50000 255 ")
     np.savez(tmp_path / "large.npz", x=GREY)
-    monkeypatch.setattr(files, "MAX_ARRAY_BYTES", 1000)
+    monkeypatch.setattr(arrays, "MAX_ARRAY_BYTES", 1000)
     for name, message in {
         "objects.npy": "Python objects",
         "keys.npz": "holds pictures",

@@ -4,15 +4,15 @@ import functools
 import hashlib
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fastlife.errors import InputError, writing
-from fastlife_export.preprocess import Array, to_uint8
+from fastlife.types import Array, Label
+from fastlife_export.preprocess import to_uint8
 
-Label = int | str
 MEMORY_BYTES = 2**30  # larger sets go to a nameless temporary file, which vanishes with the process
 MAX_BYTES = 2**38
 
@@ -24,6 +24,8 @@ class Images:
     names: Sequence[str] | None = None
     targets: Array | None = None  # the paired images of a translation task
     name: str = "images"
+    views: Array | None = None  # uint8 [n, view, view, 3]: the same pictures at a backbone's size
+    features: Array | None = None  # [n, d]
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -34,7 +36,15 @@ class Images:
                 return None if values is None else values[rows]
             return [values[i] for i in rows]
 
-        return Images(self.pixels[rows], take(self.labels), take(self.names), take(self.targets), self.name)
+        return Images(
+            self.pixels[rows],
+            labels=take(self.labels),
+            names=take(self.names),
+            targets=take(self.targets),
+            name=self.name,
+            views=take(self.views),
+            features=take(self.features),
+        )
 
     def sample(self, count: int, seed: int = 0) -> "Images":
         """At most `count` images in random order."""
@@ -63,17 +73,21 @@ def _digests(pixels: Array) -> list[bytes]:
 
 
 def join(parts: Iterable[Images], name: str | None = None) -> Images:
-    """All parts as one set of uint8 images. There must be at least one."""
+    """All parts as one set of uint8 images, without their views. There must be at least one."""
     held: list[Array] = []
     labels: list[Label | None] = []
     names: list[str] = []
-    labelled, total = False, 0
+    features: list[Array] = []
+    labelled = False
+    total = 0
     with tempfile.TemporaryFile() as spool:
         for part in parts:
             held.append(to_uint8(part.pixels))
             labelled |= part.labels is not None
             labels += [None] * len(part) if part.labels is None else part.labels
             names += part.names or []
+            if part.features is not None:
+                features.append(part.features)
             total += held[-1].nbytes
             if total > MAX_BYTES:
                 raise InputError(f"a task is limited to {MAX_BYTES >> 30} GiB of pixels; use method cgkd for a stream")
@@ -83,5 +97,10 @@ def join(parts: Iterable[Images], name: str | None = None) -> Images:
                     spool.flush()
         shape = (len(labels), *part.pixels.shape[1:])
         pixels = np.concatenate(held) if held else np.memmap(spool, np.uint8, "r+", shape=shape)
-    complete = len(names) == len(labels)
-    return replace(Images(pixels, labels if labelled else None, names if complete else None), name=name or part.name)
+    return Images(
+        pixels,
+        labels=labels if labelled else None,
+        names=names if len(names) == len(labels) else None,
+        name=name or part.name,
+        features=np.concatenate(features) if features and sum(map(len, features)) == len(labels) else None,
+    )

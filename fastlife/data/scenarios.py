@@ -7,9 +7,10 @@ from importlib import resources
 import numpy as np
 from PIL import Image
 
-from fastlife.data.images import Images, Label
+from fastlife.data.images import Images
 from fastlife.data.sources import Reader
 from fastlife.errors import InputError
+from fastlife.types import Array, Label
 
 
 def embedded(split: str = "train", size: int = 32, channels: int = 3) -> Images:
@@ -33,12 +34,17 @@ def split(images: Images, classes: int = 2) -> list[Images]:
     return [only(images, labels[start : start + classes]) for start in range(0, max(1, len(labels)), classes)]
 
 
+def _redrawn(images: Images, pixels: Array, name: str) -> Images:
+    """The views and features were of the old pixels."""
+    return replace(images, pixels=pixels, name=name, views=None, features=None)
+
+
 def inverted(images: Images) -> Images:
-    return replace(images, pixels=255 - images.pixels, name=f"inverted {images.name}")
+    return _redrawn(images, 255 - images.pixels, f"inverted {images.name}")
 
 
 def mirrored(images: Images) -> Images:
-    return replace(images, pixels=images.pixels[:, :, ::-1].copy(), name=f"mirrored {images.name}")
+    return _redrawn(images, images.pixels[:, :, ::-1].copy(), f"mirrored {images.name}")
 
 
 def rotated(images: Images, degrees: float) -> Images:
@@ -48,7 +54,7 @@ def rotated(images: Images, degrees: float) -> Images:
         Image.fromarray(p).rotate(degrees, Image.Resampling.BILINEAR) for p in planes.reshape(-1, *planes.shape[2:])
     ]
     pixels = np.stack([np.asarray(plane) for plane in turned]).reshape(planes.shape).transpose(0, 2, 3, 1).copy()
-    return replace(images, pixels=pixels, name=f"{images.name} at {degrees:g} degrees")
+    return _redrawn(images, pixels, f"{images.name} at {degrees:g} degrees")
 
 
 def permuted(images: Images, seed: int) -> Images:
@@ -56,4 +62,4 @@ def permuted(images: Images, seed: int) -> Images:
     n, height, width, channels = images.pixels.shape
     order = np.random.default_rng(seed).permutation(height * width)
     pixels = images.pixels.reshape(n, -1, channels).take(order, axis=1).reshape(images.pixels.shape)
-    return replace(images, pixels=pixels, name=f"{images.name} permutation {seed}")
+    return _redrawn(images, pixels, f"{images.name} permutation {seed}")

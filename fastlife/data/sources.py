@@ -1,26 +1,30 @@
 """Reading any kind of source as batches of images at the run's size."""
 
-import itertools
+import logging
 import os
-from collections.abc import Iterable, Iterator, Sized
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
-from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from fastlife.data import files
-from fastlife.data.images import Images, Label, join
+from fastlife.data.files import own_errors
+from fastlife.data.images import Images, join
+from fastlife.data.items import is_shuffled, is_stream
+from fastlife.data.label_tables import LabelTable
+from fastlife.data.labels import as_labels, require_count
+from fastlife.data.parts import Opener, Part
 from fastlife.errors import InputError
-from fastlife_export.preprocess import Array, as_nhwc, fit, read_image
+from fastlife_export.batches import Format
+from fastlife_export.depth import of_known_depth
+from fastlife_export.errors import listed, unreadable
 
-Source = Any  # a path, a name, an array, a tensor, a Dataset, `Images`, or an iterable of batches
-BATCH = 512
-MAX_PIXELS = 2 * 89_478_485  # Pillow's limit for a file
+__all__ = ["Reader", "Source", "is_stream", "name_of"]
+
+Source = (
+    Any  # a path, a name, a picture, an array, a tensor, a Dataset, `Images`, or an iterable of pictures or batches
+)
+log = logging.getLogger("fastlife")
 
 
 def name_of(source: Source) -> str:
@@ -29,174 +33,134 @@ def name_of(source: Source) -> str:
     return source.name if isinstance(source, Images) else "images"
 
 
-def is_stream(source: Source) -> bool:
-    """Whether the source may be endless."""
-    source = source.dataset if isinstance(source, DataLoader) else source
-    return isinstance(source, Iterable) and not isinstance(source, Sized)
-
-
 @dataclass(frozen=True)
 class Reader:
     size: int = 32
     channels: int = 3
+    bits: int | None = None  # the depth of data in 16-bit files
+    skip_unreadable: bool = False
+    view: int | None = None  # the side of the `views` that each batch also carries
+
+    def __post_init__(self) -> None:
+        if self.bits is not None and self.bits not in range(1, 17):
+            raise InputError(f"--bits is {self.bits}; give the depth of the data in 16-bit files, from 1 to 16")
 
     def read(
         self, source: Source, labels: Any = None, split: str = "train", targets: Source = None, name: str | None = None
     ) -> Images:
-        """The whole source, decoded once. `labels` is a sequence, or True for the source's own."""
-        images = join(self.batches(source, labels, split), name or name_of(source))
-        return images if targets is None else replace(images, targets=_paired(images, self.read(targets, None, split)))
+        """The whole source, decoded once and without views.
+
+        `labels` is a sequence, a mapping by file name, the path of a label file, or True for the source's own.
+        """
+        if targets is not None and (is_shuffled(source) or is_shuffled(targets)):
+            raise InputError("a shuffled DataLoader would pair images with the wrong targets; give its dataset")
+        without_views = replace(self, view=None)
+        images = join(without_views.batches(source, labels, split), name or name_of(source))
+        return images if targets is None else self._paired(images, self.read(targets, None, split))
 
     def batches(
         self, source: Source, labels: Any = None, split: str = "train", optional: bool = False
     ) -> Iterator[Images]:
         """The source bit by bit. With `optional`, a source that has no labels of its own is accepted."""
-        name, count = name_of(source), 0
-        given = None if labels is None or isinstance(labels, bool) else _labels(labels)
-        for batch in self._parts(source, split, labels is True):
-            own = batch.labels if labels is True else None if given is None else given[count : count + len(batch)]
-            if labels is True and own is None and not optional:
-                raise InputError(f"{name} has no labels; put the images in one sub-folder a class, or store y beside x")
-            count += len(batch)
-            if given is None or count <= len(given):
-                yield replace(batch, labels=own, name=name)
-            elif is_stream(source):
-                raise InputError(f"{name} has more images than the {len(given)} labels; give one label an image")
+        name = name_of(source)
+        count = 0
+        with own_errors():
+            table = LabelTable.given(labels)
+            form = Format(self.size, self.channels, self.bits, self.view)
+            parts = Opener(form, split, labels is True, table).parts(source)
+            if table is None and labels is not None and not isinstance(labels, bool):
+                parts = _labelled_in_order(parts, labels, source)
+            for part in of_known_depth(self._readable(parts, source), name):
+                if part.images.labels is None and table is not None:
+                    raise InputError(f"{name} has no file names to look labels up by; give one label an image")
+                if part.images.labels is None and labels is True and not optional:
+                    raise InputError(
+                        f"{name} has no labels; put the images in one sub-folder a class, give a --label-file, "
+                        "or store y beside x"
+                    )
+                count += len(part)
+                yield replace(part.images, name=name)
         if not count:
             raise InputError(f"{name} holds no images")
-        if given is not None:
-            _require_count(count, len(given))
+        if table is not None:
+            table.report()
 
-    def _parts(self, source: Source, split: str, labelled: bool) -> Iterator[Images]:
-        if isinstance(source, str | os.PathLike):
-            yield from self._path(Path(source).expanduser(), split, labelled)
-        elif isinstance(source, Images):
-            yield from self._array(source.pixels, source.labels if labelled else None, source.names)
-        elif isinstance(source, np.ndarray | torch.Tensor):
-            yield from self._array(source, None)
-        elif isinstance(source, Dataset):
-            items: Any = source
-            ordered = items if isinstance(source, IterableDataset) else (items[i] for i in range(len(items)))
-            yield from self._items(ordered, labelled, single=True)
-        elif isinstance(source, list | tuple) and source and all(isinstance(s, str | os.PathLike) for s in source):
-            if all(Path(s).suffix.lower() in files.SUFFIXES for s in source):
-                yield from self._files([Path(s) for s in source], [os.fspath(s) for s in source], None)
-            else:
-                for part in source:
-                    yield from self._parts(part, split, labelled)
-        elif isinstance(source, Iterable):
-            yield from self._items(source, labelled, single=False)
-        else:
-            raise InputError(f"a {type(source).__name__} is not a source; give a path, an array, a Dataset or batches")
+    def _readable(self, parts: Iterable[Part], source: Source) -> Iterator[Part]:
+        """After a failure the rest is still decoded, so that one error names every unreadable file."""
+        failures = []
+        position = 0
+        any_read = False
+        for part in parts:
+            for row, reason in part.failures.items():
+                name = _picture_name(source, part.images, row, position)
+                failures.append((name, reason))
+                if self.skip_unreadable:
+                    log.warning("skipped %s (%s)", name, reason)
+            position += len(part)
+            if failures and not self.skip_unreadable:
+                if is_stream(source):
+                    break
+            elif len(part.failures) < len(part):
+                any_read = True
+                yield _without_failures(part)
+        if failures and not self.skip_unreadable:
+            raise unreadable(failures, ", or give --skip-unreadable")
+        if failures and not any_read:
+            raise unreadable(failures)
 
-    def _path(self, path: Path, split: str, labelled: bool) -> Iterator[Images]:
-        if not path.exists():
-            if str(path) not in files.DOWNLOADS:
-                raise InputError(f"{path} does not exist; give a path, or one of {', '.join(files.DOWNLOADS)}")
-            yield from self._parts(files.download(str(path), split), split, labelled)
-        elif files.idx_files(path) if path.is_dir() else "idx3" in path.name:
-            x, y = files.read_idx(path, split)
-            yield from self._array(x, y if labelled else None)
-        elif path.is_dir():
-            paths = files.image_files(path)
-            names = [files.relative_name(file, path) for file in paths]
-            classes = [name.split("/")[0] if "/" in name else None for name in names]
-            yield from self._files(paths, names, classes if any(classes) else None)
-        elif path.suffix.lower() in (".npy", ".npz"):
-            x, y = files.read_numpy(path, split)
-            try:
-                yield from self._array(x, y if labelled else None)
-            except InputError as error:
-                raise InputError(f"{path}: {error}") from None
-        else:
-            yield from self._files([path], [path.name], None)
-
-    def _files(self, paths: list[Path], names: list[str], labels: list[str | None] | None) -> Iterator[Images]:
-        def decode(some: list[Path]) -> list[Array]:
-            return [read_image(path, self.size, self.channels) for path in some]
-
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for start in range(0, len(paths), BATCH):
-                rows = slice(start, start + BATCH)
-                decoded = pool.map(decode, [paths[rows][i : i + 4] for i in range(0, len(names[rows]), 4)])
-                yield Images(np.stack(list(itertools.chain(*decoded))), labels and labels[rows], names[rows])
-
-    def _array(self, x: Any, y: Any, names: Any = None) -> Iterator[Images]:
-        array, labels = as_nhwc(_numpy(x)), None if y is None else _labels(y)
-        area = array.shape[1] * array.shape[2]
-        if area > MAX_PIXELS:
-            raise InputError(f"an image has {area:,} pixels, and the limit is {MAX_PIXELS:,}; shrink it")
-        if labels is not None:
-            _require_count(len(array), len(labels))
-        step = max(1, min(BATCH, 2**24 // area))
-        for rows in (slice(start, start + step) for start in range(0, len(array), step)):
-            yield Images(fit(array[rows], self.size, self.channels), labels and labels[rows], names and names[rows])
-
-    def _items(self, items: Iterable[Any], labelled: bool, single: bool) -> Iterator[Images]:
-        """Items are batches or, from a Dataset, single images; either may come paired with labels."""
-
-        def each() -> Iterator[Images]:
-            for item in items:
-                if isinstance(item, Images):
-                    yield from self._parts(item, "train", labelled)
-                    continue
-                x, y = (*item, None)[:2] if isinstance(item, list | tuple) else (item, None)
-                if isinstance(x, Image.Image):
-                    x = x if x.mode in ("L", "RGB") else x.convert("RGBA")
-                x = _numpy(x)
-                one = x.ndim == 2 or (x.ndim == 3 and (single or x.shape[2] <= 4))
-                yield from self._array(x[None] if one else x, None if y is None or not labelled else [y] if one else y)
-
-        parts = each()
-        if not single:
-            yield from parts
-        while group := list(itertools.islice(parts, 64)):
-            exact = all(part.pixels.dtype == np.float32 for part in group)
-            yield replace(join(group), pixels=np.concatenate([part.pixels for part in group])) if exact else join(group)
+    def _paired(self, images: Images, targets: Images) -> Images:
+        """Files pair by name, whatever their extensions; arrays pair by position."""
+        if images.names is None or targets.names is None:
+            if len(images) != len(targets):
+                raise InputError(f"there are {len(images)} images and {len(targets)} targets; give one target an image")
+            return replace(images, targets=targets.pixels)
+        rows = {os.path.splitext(name)[0]: row for row, name in enumerate(targets.names)}
+        stems = [os.path.splitext(name)[0] for name in images.names]
+        if len(rows) < len(targets):
+            raise InputError(f"{targets.name} holds two files of one name; keep one target an image")
+        unpaired = sorted(rows.keys() ^ set(stems))
+        if unpaired:
+            if not self.skip_unreadable or rows.keys().isdisjoint(stems):
+                raise InputError(
+                    f"{unpaired[0]} is in only one of {images.name} and {targets.name}; give both the same names"
+                )
+            log.warning("skipped %s, for lack of a readable partner", listed(unpaired, len(unpaired)))
+            images = images[np.flatnonzero([stem in rows for stem in stems])]
+        return replace(images, targets=targets.pixels[[rows[stem] for stem in stems if stem in rows]])
 
 
-def _numpy(x: Any) -> Array:
-    if isinstance(x, torch.Tensor):
-        return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
-    return np.asarray(x)
+def _labelled_in_order(parts: Iterable[Part], values: Any, source: Source) -> Iterator[Part]:
+    if is_shuffled(source):
+        raise InputError(
+            "a shuffled DataLoader would give the labels to the wrong images; "
+            "give its dataset, or labels=True if its batches hold the labels"
+        )
+    labels = as_labels(values)
+    count = 0
+    for part in parts:
+        own = labels[count : count + len(part)]
+        count += len(part)
+        if count <= len(labels):
+            yield replace(part, images=replace(part.images, labels=own))
+        elif is_stream(source):
+            raise InputError(f"{name_of(source)} has more images than the {len(labels)} labels; give one an image")
+    if count:
+        require_count(count, len(labels))
 
 
-def _labels(values: Any) -> list[Label | None]:
-    """Whole numbers stay numbers and text stays text. None, NaN and empty text mark unlabelled images."""
-    if hasattr(values, "shape"):
-        if len(values.shape) == 0 or tuple(values.shape[1:]) not in ((), (1,)):
-            raise InputError(f"the labels have shape {tuple(values.shape)}; give one class an image, not one-hot rows")
-        values = _numpy(values).reshape(-1).tolist()
-    if isinstance(values, str) or not isinstance(values, Iterable):
-        raise InputError("labels must be a sequence with one class an image, or True for the source's own")
-    labels: list[Label | None] = []
-    for value in values:
-        value = value.item() if hasattr(value, "item") else value
-        value = value.decode() if isinstance(value, bytes) else value
-        if value is None or value == "" or value != value:
-            labels.append(None)
-        elif isinstance(value, str | int) or (isinstance(value, float) and value.is_integer()):
-            labels.append(int(value) if isinstance(value, float) else value)
-        else:
-            raise InputError(f"the label {value!r} is neither text nor a whole number")
-    return labels
+def _without_failures(part: Part) -> Part:
+    if not part.failures:
+        return part
+    rows = np.delete(np.arange(len(part)), list(part.failures))
+    return Part(part.images[rows], part.peak, {})
 
 
-def _require_count(images: int, labels: int) -> None:
-    if images != labels:
-        raise InputError(f"there are {images} images and {labels} labels; give one label an image")
-
-
-def _paired(images: Images, targets: Images) -> Array:
-    """Files pair by name, whatever their extensions; arrays pair by position."""
-    if images.names is None or targets.names is None:
-        if len(images) != len(targets):
-            raise InputError(f"there are {len(images)} images and {len(targets)} targets; give one target an image")
-        return targets.pixels
-    rows = {os.path.splitext(name)[0]: row for row, name in enumerate(targets.names)}
-    stems = [os.path.splitext(name)[0] for name in images.names]
-    if len(rows) < len(targets):
-        raise InputError(f"{targets.name} holds two files of one name; keep one target an image")
-    if unpaired := sorted(rows.keys() ^ set(stems)):
-        raise InputError(f"{unpaired[0]} is in only one of {images.name} and {targets.name}; give both the same names")
-    return targets.pixels[[rows[stem] for stem in stems]]
+def _picture_name(source: Source, images: Images, row: int, position: int) -> str:
+    """`position` is that of the first of `images` in the source."""
+    if images.names is None:
+        return f"image {position + row}"
+    if not isinstance(source, str | os.PathLike):
+        return images.names[row]
+    path = os.fspath(source)
+    is_the_picture = os.path.basename(path) == images.names[row]
+    return path if is_the_picture else os.path.join(path, images.names[row])
