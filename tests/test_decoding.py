@@ -12,6 +12,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 from fastlife import InputError
 from fastlife.data import Reader
+from fastlife_export.small_files import decode_small
 
 RANDOM = np.random.default_rng(0)
 COLOUR = RANDOM.integers(0, 256, (32, 32, 3), np.uint8)
@@ -124,6 +125,13 @@ def test_low_bits_need_their_depth(store, values, bits):
         Reader(bits=bits - 1).read(picture)
 
 
+@pytest.mark.parametrize("opaque", [4095, 65535])
+def test_alpha_beside_low_bits(opaque):
+    assert_reads_as(
+        imagecodecs.png_encode(np.dstack([deep(COLOUR, 12), np.full_like(GREY, opaque, "u2")])), COLOUR, bits=12
+    )
+
+
 def test_dark_frames_among_bright_ones_are_no_fault():
     frames = [tiff(deep(GREY, 12))] * 600 + [tiff(deep(GREY, 16)), saved(GREY, "PNG")]
     assert Reader().read(frames).pixels.max((1, 2, 3)).tolist() == [16] * 600 + [255, 255]
@@ -144,6 +152,18 @@ def test_orientations(kind, orientation):
     exif[0x0112] = orientation
     picture = saved(COLOUR, kind, exif=exif)
     assert_reads_as(picture, np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(picture)))))
+
+
+@pytest.mark.parametrize("values", [GREY[:19, :27], COLOUR[:19, :27], COLOUR[:2, :3]], ids=["grey", "colour", "tiny"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("PNG", {}), ("PNG", {"dpi": (72, 72)}), ("JPEG", {"progressive": True})]
+    + [("JPEG", {"subsampling": subsampling}) for subsampling in range(3)],
+)
+def test_the_short_cut_for_small_files_gives_pillow_s_values(values, kind, options):
+    picture = saved(values, kind, **options)
+    assert np.array_equal(decode_small(picture), np.atleast_3d(Image.open(io.BytesIO(picture))))
+    assert decode_small(picture[:-20]) is None
 
 
 def test_metadata_never_stops_a_good_picture():

@@ -48,7 +48,8 @@ def table(folder, text, name="labels.csv"):
 )
 def test_label_files_as_spreadsheets_save_them(photos, tmp_path, text, caplog):
     assert READ(photos, table(tmp_path, text)).labels == LABELS
-    assert not caplog.text
+    assert "no file" not in caplog.text
+    assert ("no column is headed label" in caplog.text) == ("Sorte" in text or "breed" in text)
 
 
 @pytest.mark.parametrize(

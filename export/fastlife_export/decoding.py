@@ -2,6 +2,7 @@
 
 import io
 
+import imagecodecs
 import numpy as np
 from PIL import Image
 
@@ -9,6 +10,7 @@ from .depth import Decoded, from_16_bits
 from .errors import InputError
 from .orientation import orientation_of, upright
 from .preprocess import checked, require_size, to_uint8
+from .small_files import decode_small
 from .stripping import PNG, without_metadata
 
 TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -18,6 +20,9 @@ DEEP_COLOUR = (b"\x10\x02", b"\x10\x04", b"\x10\x06")  # in a PNG's header: 16 b
 
 def decode_file(data: bytes, side: int, bits: int | None) -> Decoded:
     """A large JPEG decodes at a fraction of its size, but keeps at least `side` pixels a side."""
+    values = decode_small(data)
+    if values is not None:
+        return Decoded(values)
     if data.startswith(TIFF):
         from .tiff import read_tiff
 
@@ -61,8 +66,6 @@ def _loaded(data: bytes, side: int) -> Image.Image:
 
 def _deep_colour_png(data: bytes, bits: int | None) -> Decoded:
     """Pillow would keep only the high byte of each value."""
-    import imagecodecs
-
     orientation = orientation_of(_loaded(data, side=1))
     values = imagecodecs.png_decode(data)
     if values.shape[2] == 2:

@@ -32,19 +32,15 @@ def scaled(values: Array, white: int) -> Array:
 def from_16_bits(values: Array, bits: int | None, full: int = 65535) -> Decoded:
     """`values` is [..., channels]. White is the highest value of `bits` bits, or else `full`."""
     require_unsigned(values)
-    has_alpha = values.shape[-1] == 4
-    colour = values[..., :3]
-    peak = int(colour.max())
+    peak = int(values[..., :3].max())
     if peak > full:
         raise InputError(f"its values reach {peak:,}, which does not fit 16 bits")
-    white = full if bits is None else 2**bits - 1
+    white = full if bits is None else min(full, 2**bits - 1)
     if peak > white:
         raise InputError(f"its values reach {peak:,}, which does not fit --bits {bits}")
-    result = scaled(colour, white)
-    if has_alpha:
-        alpha = values[..., 3:]
-        opaque = white if alpha.max() <= white else full
-        result = np.concatenate([result, scaled(alpha, opaque)], -1)
+    result = scaled(np.minimum(values, white), white)
+    if values.shape[-1] == 4 and values[..., 3].max() > white:  # alpha may fill all 16 bits where colour does not
+        result[..., 3:] = scaled(values[..., 3:], full)
     return Decoded(result, peak if bits is None else 0)
 
 

@@ -22,6 +22,9 @@ class UnreadableError(InputError):
     """Why a file or a PIL image cannot be decoded. It can also stand in for a file that could not be fetched."""
 
 
+DETACHED = (str, bytes, os.PathLike, UnreadableError)
+
+
 def is_encoded(picture: Any) -> bool:
     """Whether this is one picture that is not an array."""
     return isinstance(picture, (*PATH, *BYTES, Image.Image, Mapping)) or hasattr(picture, "read")
@@ -45,7 +48,7 @@ def picture_of(row: Mapping[str, Any]) -> Any:
 
 def detached(picture: Any) -> Any:
     """As a path, bytes, a PIL image or an array, which any thread can decode without moving in a shared file."""
-    if isinstance(picture, (*PATH, bytes, UnreadableError)):
+    if isinstance(picture, DETACHED):
         return picture
     if isinstance(picture, Mapping):
         return detached(picture_of(picture))

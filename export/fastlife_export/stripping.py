@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from collections.abc import Iterator
 
 PNG = b"\x89PNG\r\n\x1a\n"
 JPEG = b"\xff\xd8\xff"
@@ -33,15 +34,22 @@ def _bare_png(data: bytes) -> bytes:
     return bytes(kept)
 
 
-def _bare_jpeg(data: bytes) -> bytes:
-    kept = bytearray(data[:2])
+def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and end of each segment before the pixels."""
     start = 2
     while start + 4 <= len(data):
         lead, marker, length = struct.unpack_from(">BBH", data, start)
         if lead != 0xFF or marker == START_OF_SCAN:
-            break
-        segment = data[start : start + length + 2]
-        if marker not in APPLICATION_MARKERS or segment[4:].startswith(NEEDED_SEGMENTS):
-            kept += segment
-        start += len(segment)
-    return bytes(kept) + data[start:]
+            return
+        end = start + length + 2
+        yield marker, start, end
+        start = end
+
+
+def _bare_jpeg(data: bytes) -> bytes:
+    kept = bytearray(data[:2])
+    end = 2
+    for marker, start, end in jpeg_segments(data):
+        if marker not in APPLICATION_MARKERS or data.startswith(NEEDED_SEGMENTS, start + 4):
+            kept += data[start:end]
+    return bytes(kept) + data[end:]

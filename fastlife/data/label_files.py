@@ -1,5 +1,6 @@
 """Reading labels by file name from a table: CSV as spreadsheets save it, or JSON Lines."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -8,7 +9,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastlife.data.labels import as_label
 from fastlife.errors import InputError
@@ -74,29 +75,33 @@ def _label_column(header: Sequence[str], file_column: int, path: Path) -> int:
         columns = [i for i, cell in enumerate(header) if cell and i != file_column and _plain(cell) not in NOT_LABELS]
     if len(columns) != 1:
         raise ColumnsError(f"{path} has the columns {listed(header, 12)}; head exactly one of them label")
+    if found is None and not any(map(is_image, header)):
+        log.warning("%s: no column is headed label, so %s is taken for it", path, header[columns[0]])
     return columns[0]
 
 
+def _json_object(line: str, number: int, path: Path) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        record = json.loads(line)
+        if isinstance(record, dict):
+            return record
+    raise InputError(f"line {number} of {path} is not a JSON object; write one object a line")
+
+
 def _json_rows(text: str, path: Path) -> Iterator[Row]:
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if not line.strip():
-            continue
+    lines = enumerate(io.StringIO(text, newline=None), 1)
+    records = {number: _json_object(line, number, path) for number, line in lines if line.strip()}
+    keys = list(dict.fromkeys(itertools.chain.from_iterable(records.values())))
+    file_column = _column(keys, FILE_HEADINGS)
+    if file_column is None:
+        raise ColumnsError(f"{path} names no files; give each line the keys file_name and label")
+    label_key = keys[_label_column(keys, file_column, path)]
+    for number, record in records.items():
         try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            record = None
-        if not isinstance(record, dict):
-            raise InputError(f"line {number} of {path} is not a JSON object; write one object a line")
-        keys = list(record)
-        file_column = _column(keys, FILE_HEADINGS)
-        if file_column is None:
-            raise ColumnsError(f"line {number} of {path} names no file; give it the key file_name")
-        value = record[keys[_label_column(keys, file_column, path)]] if len(keys) > 1 else None
-        try:
-            label = as_label(value)
+            label = as_label(record.get(label_key))
         except InputError as error:
             raise InputError(f"line {number} of {path}: {error}") from None
-        yield Row(str(record[keys[file_column]]), label)
+        yield Row(str(record.get(keys[file_column], f"(line {number})")), label)
 
 
 class _Table(NamedTuple):

@@ -84,12 +84,15 @@ class LabelTable:
     @classmethod
     def own(cls, listing: Listing, images: Sequence[str]) -> "LabelTable | None":
         """The table of the metadata files in the folders that lead to `images`."""
-        folders = {str(parent) for name in set(map(posixpath.dirname, images)) for parent in Path(name, "_").parents}
+        candidates = [name for name in listing.names if name.lower().endswith(OWN_LABEL_FILES)]
+        if not candidates:
+            return None
+        folders = {parent for name in set(map(posixpath.dirname, images)) for parent in Path(name, "_").parents}
         rows = []
         files = []
-        for name in sorted(listing.names):
+        for name in sorted(candidates):
             folder, file = posixpath.split(name)
-            if file.lower() in OWN_LABEL_FILES and str(Path(folder)) in folders:
+            if file.lower() in OWN_LABEL_FILES and Path(folder) in folders:
                 files.append(str(listing.path / name))
                 found = parse_labels(listing.read(name), listing.path / name)
                 rows += [Row(posixpath.join(folder, row.file), row.label) for row in found]
@@ -107,7 +110,11 @@ class LabelTable:
             self.used.update(numbers)
             labels[position] = self._agreed(numbers, names[position])
         others = _Files(left_out, folder)
-        self.used.update([n for n, row in enumerate(self.rows) if n not in self.used and others.match(row.file)])
+        for number, row in enumerate(self.rows):
+            if number not in self.used and others.match(row.file):
+                self.used.add(number)
+        if all(label is None for label in labels):
+            log.warning("%s: the labels of %s are all empty", self.name, listed(names))
         return labels
 
     def _best_rows(self, files: _Files) -> dict[int, list[int]]:

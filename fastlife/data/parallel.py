@@ -64,6 +64,8 @@ def _jobs(pictures: Iterable[Any], length: int) -> Iterator[_Job]:
 
 
 def _size(picture: Any) -> int:
+    if isinstance(picture, str):
+        return 0
     if isinstance(picture, Image.Image):
         return 4 * picture.width * picture.height
     return len(picture) if isinstance(picture, bytes) else getattr(picture, "nbytes", 0)

@@ -27,7 +27,7 @@ from fastlife_export import naming
 from fastlife_export.batches import Batch, Format, as_images, read_array, read_pictures
 from fastlife_export.folders import Listing, composed, is_image, list_folder
 from fastlife_export.layout import Layout, arrange
-from fastlife_export.pictures import PATH, is_encoded
+from fastlife_export.pictures import PATH, as_array, is_encoded
 from fastlife_export.preprocess import as_nhwc
 
 SOURCES = "a source is an image, a folder, zip or tar of images, or an .npy, .npz or idx file"
@@ -190,7 +190,7 @@ class Opener:
         labels = self._own_labels(images.labels, len(images))
         if self.table and images.names:
             labels = self.table.labels(images.names)
-        pixels = as_nhwc(np.asarray(images.pixels))
+        pixels = as_nhwc(as_array(images.pixels))
         if images.views is None or images.views.shape[1] != self.form.view:
             return _parts(read_array(pixels, self.form), labels, images.names, images.features)
         return _parts(self._with_views(pixels, images.views), labels, images.names, images.features)
