@@ -2,6 +2,8 @@
 
 import io
 import json
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -183,3 +185,14 @@ def test_processes_read_what_threads_do(tmp_path, monkeypatch):
     found = reader.read(tmp_path)
     assert found.names == expected.names
     assert np.array_equal(found.pixels, expected.pixels)
+
+
+def test_workers_end_with_a_killed_parent(tmp_path):
+    """They share its standard output, which closes only when the last of them has ended."""
+    Image.fromarray(COLOUR[0]).save(tmp_path / "a.png")
+    script = (
+        "import os, sys, loky; from fastlife.data import Reader; loky.cpu_count = lambda: 2; "
+        "batches = Reader().batches(sys.argv[1:] * 9000); print(len(next(batches)), flush=True); os._exit(9)"
+    )
+    done = subprocess.run([sys.executable, "-c", script, tmp_path / "a.png"], capture_output=True, timeout=60)
+    assert (done.returncode, done.stdout.strip()) == (9, b"512")

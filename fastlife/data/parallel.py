@@ -1,7 +1,6 @@
 """Decoding pictures on every core, in order, and one batch ahead of the caller."""
 
 import multiprocessing
-import signal
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -12,6 +11,7 @@ from PIL import Image
 
 from fastlife_export.batches import Batch, Format, joined, read_pictures
 from fastlife_export.pictures import detached
+from fastlife_export.workers import start_worker
 
 MANY_FILES = 5000  # from here on, processes repay their start
 MAX_WORKERS = 16
@@ -19,7 +19,6 @@ THREAD_JOB = 4  # pictures
 PROCESS_JOB = 256
 JOB_BYTES = 2**23
 AHEAD_BYTES = 2**28
-IDLE_SECONDS = 30  # a process ends after this long without work, so none outlives a killed parent for long
 
 
 class _Job(NamedTuple):
@@ -36,10 +35,7 @@ def decoded(pictures: Iterable[Any], form: Format, files: int = 0) -> Iterator[B
     may_start_processes = workers > 1 and not multiprocessing.current_process().daemon
     pool: Executor
     if files >= MANY_FILES and form.view is None and may_start_processes:
-        ignore_ctrl_c = (signal.SIGINT, signal.SIG_IGN)  # the parent reports it, once
-        pool = loky.ProcessPoolExecutor(
-            workers, timeout=IDLE_SECONDS, initializer=signal.signal, initargs=ignore_ctrl_c
-        )
+        pool = loky.ProcessPoolExecutor(workers, initializer=start_worker)
         job_length = PROCESS_JOB
     else:
         pool = ThreadPoolExecutor(workers)
