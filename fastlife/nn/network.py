@@ -1,12 +1,14 @@
 """A network, wrapped for the kernels once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from fastlife import ops
 from fastlife.nn.growing import grow
+
+Function = Callable[[Tensor], Tensor]
 
 
 class Network(nn.Module):

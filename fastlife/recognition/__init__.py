@@ -1,0 +1,1 @@
+"""Labels and novelty from a backbone's features."""
