@@ -1,0 +1,1 @@
+"""Changing what a state knows, with no images: forgetting, renaming and merging."""
