@@ -61,7 +61,7 @@ def peak_megabytes() -> dict:
 
 def fifty_tasks() -> dict:
     """Each task gets a new expert. The last one has ten times the images."""
-    learner, rows = fastlife.create("dts", device="cpu", rule="always", max_experts=64), {}
+    learner, rows = fastlife.create("dts", device="cpu", backbone="none", rule="always", max_experts=64), {}
     for task in range(1, 52):
         pixels = np.random.default_rng(task).integers(0, 256, (10_000 if task == 51 else 1000, 32, 32), np.uint8)
         if task not in (2, 50, 51):
@@ -88,7 +88,13 @@ def commands() -> dict:
     sources, seconds = {"small": str(locate("facades-photo")), "large": str(locate("mnist"))}, {}
     lines = [
         f"{command} {size}"
-        for command in ("learn --steps 20 run", "check run", "eval run", "predict run", "distance small")
+        for command in (
+            "learn --steps 20 --backbone none run",
+            "check run",
+            "eval run",
+            "predict run",
+            "distance small",
+        )
         for size in sources
     ]
     with tempfile.TemporaryDirectory() as folder:

@@ -8,7 +8,7 @@ import torch
 
 import fastlife
 from fastlife.data import scenarios
-from fastlife.deploy.export import Deployed
+from fastlife.deploy.models import Deployed
 from fastlife.speed.timing import Case
 from fastlife_export.runtime import session
 
@@ -17,7 +17,7 @@ from fastlife_export.runtime import session
 def sessions(tmp_path_factory):
     folder, learner, images = (
         tmp_path_factory.mktemp("onnx"),
-        fastlife.create("dts", device="cpu"),
+        fastlife.create("dts", device="cpu", backbone="none"),
         scenarios.embedded(),
     )
     for task in images, scenarios.inverted(images):

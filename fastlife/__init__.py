@@ -10,14 +10,14 @@ from fastlife.errors import DivergedError, InputError
 
 if TYPE_CHECKING:
     from fastlife import ops
-    from fastlife.learner import create, load
+    from fastlife.learner import create, load, merge
 
 __version__ = "0.3.0"
-__all__ = ["DivergedError", "InputError", "create", "load", "ops"]
+__all__ = ["DivergedError", "InputError", "create", "load", "merge", "ops"]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("create", "load"):
+    if name in ("create", "load", "merge"):
         return getattr(importlib.import_module("fastlife.learner"), name)
     if name in ("ops", "data", "evaluation"):
         return importlib.import_module(f"fastlife.{name}")

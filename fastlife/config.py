@@ -41,6 +41,9 @@ class RunSettings:
     expert: str = "gan"
     student: str = "auto"
     rule: str = "frechet"
+    backbone: str = "auto"
+    backbone_side: int = number(224, 8, 2048)  # for the user's own module
+    bits: int = number(0, 0, 16, adjustable=True)  # of the data in 16-bit files; 0 where nobody has said
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,10 @@ class Call:
     """Options of one `fastlife learn`, which a config file may hold too. The run does not keep them."""
 
     steps: int = number(0, 1, 10**7)  # by the number of images
+    minutes: float = number(0.0, 0.001, 10**6)
     labels: bool = False
+    label_file: str = ""
+    skip_unreadable: bool = False
     device: str = "auto"
     backend: str = "auto"
 
@@ -84,10 +90,21 @@ def adjustable(kinds: Iterable[Any]) -> set[str]:
     }
 
 
+def _parsed(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text.strip()
+
+
 def _checked_value(setting: dataclasses.Field[Any], kind: type, value: Any) -> Any:
     name, limits = setting.name, setting.metadata
     if hasattr(value, "item"):
         value = value.item()
+    if isinstance(value, str) and kind is not str:  # a number in quotes
+        value = _parsed(value.lower())
+    if isinstance(value, str) and (name == "method" or "choices" in limits):
+        value = value.lower()
     if kind is float and type(value) is int:
         value = float(value)
     if type(value) is not kind:
@@ -128,7 +145,4 @@ def assignment(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"{text!r} is not a setting; write NAME=VALUE")
-    try:
-        return name.strip(), tomllib.loads(f"value = {value}")["value"]
-    except tomllib.TOMLDecodeError:
-        return name.strip(), value.strip()
+    return name.strip(), _parsed(value)

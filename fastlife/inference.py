@@ -5,18 +5,22 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fastlife.data.images import Images
+from fastlife.data.tensors import tensors
 from fastlife.errors import InputError
-from fastlife.growth.novelty import Novelty
+from fastlife.growth.novelty import THRESHOLD, Novelty
 from fastlife.memories import Memory
 from fastlife.memories.mixture import Mixture
+from fastlife.nn.network import Function
+from fastlife.recognition import head
 from fastlife.state import State
-
-Function = Callable[[Tensor], Tensor]
 
 
 def chosen_memories(state: State, expert: int | None) -> list[Memory]:
     """That one, or all."""
     state.require_learnt()
+    if not state.parts.generative:
+        raise InputError(f"{state.config.method} has no experts; learn with method dts")
     if expert is None:
         return list(state.memories)
     if expert not in state.memories.ids:
@@ -35,14 +39,29 @@ def reconstructor(state: State, teacher: bool = False, expert: int | None = None
     return lambda x: state.student.decoder(state.student.encode(x))
 
 
-def labeller(state: State, teacher: bool = False, expert: int | None = None) -> Function:
+def own_outputs(state: State) -> Callable[[Images], dict[str, Tensor]]:
+    """From a batch of `Reading.batches` to its score and, where there are labels, its logits."""
+    state.require_learnt()
+    if state.backbone:
+        model = state.head()
+        return lambda images: model(torch.as_tensor(images.features))
+    functions = {"score": novelty(state), "logits": state.student.classifier}
+    return lambda images: {
+        name: torch.cat([function(x).cpu() for x in tensors(images.pixels, state.device)])
+        for name, function in functions.items()
+        if function is not None
+    }
+
+
+def threshold(state: State) -> float:
+    """The score above which an image is unknown."""
+    return head.THRESHOLD if state.backbone else THRESHOLD
+
+
+def teachers_labeller(state: State, expert: int | None = None) -> Function:
     """To the indices of labels, which are negative where the teacher knows none."""
-    if teacher or expert is not None:
-        components = mixture(state, expert)
-        return lambda x: components.table.label_of(components(x).rows)
-    classifier = state.student.classifier
-    assert classifier is not None
-    return lambda x: classifier(x).argmax(1)
+    components = mixture(state, expert)
+    return lambda x: components.table.label_of(components(x).rows)
 
 
 def task_inference(state: State, teacher: bool = False) -> Function:
@@ -53,7 +72,7 @@ def task_inference(state: State, teacher: bool = False) -> Function:
     student, ids = state.student, torch.tensor(state.memories.ids, device=state.device)
     holds = torch.zeros(state.memories.issued, len(ids), device=state.device)
     for position, memory in enumerate(state.memories):
-        holds[[domain.id for domain in memory.contents.domains], position] = 1
+        holds[[memory.contents.id, *(domain.id for domain in memory.contents.domains)], position] = 1
 
     def likeliest(x: Tensor) -> Tensor:
         probabilities = student.expert_head(student.encode(x)[:, : student.z_width]).softmax(1)

@@ -2,23 +2,29 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastlife import inference, learning, resuming, sampling, snapshots
+from fastlife import inference, learning, notebook, resuming, sampling, snapshots
+from fastlife.changes import forgetting, merging, renaming
 from fastlife.config import Config
 from fastlife.data import Reader
+from fastlife.data.images import join
 from fastlife.data.sources import Source, is_stream
 from fastlife.data.tensors import tensors
 from fastlife.devices import choose_device
 from fastlife.errors import InputError, look_up
-from fastlife.features.extractors import OWN_MODULE, Extractor
+from fastlife.features.extractors import BACKBONE
 from fastlife.growth.check import Decision
 from fastlife.methods import METHODS
 from fastlife.nn import pad_to
+from fastlife.nn.backbones import OWN_MODULE
+from fastlife.nn.network import Function
+from fastlife.notebook import pictures
+from fastlife.reading import Reading, shared
 from fastlife.runs import RunFolder
 from fastlife.settings import configure, continued
 from fastlife.state import Environment, State, evaluating
@@ -26,7 +32,7 @@ from fastlife.students import ConditionalAutoencoder
 from fastlife.tasks import pruning, rebuilding
 from fastlife.training import distributed, draws
 from fastlife.training.logs import Callback
-from fastlife.training.trainer import Log
+from fastlife.training.trainer import Log, Trainer
 from fastlife.types import Label, Record
 
 Path = str | os.PathLike[str]
@@ -35,8 +41,8 @@ Path = str | os.PathLike[str]
 class Learner:
     """`images` is any source. Results are float32 tensors on the CPU."""
 
-    def __init__(self, state: State) -> None:
-        self.state = state
+    def __init__(self, state: State, skip_unreadable: bool = False) -> None:
+        self.state, self.skip_unreadable = state, skip_unreadable
         self.origins: set[str] = set()  # the saved states that this one descends from
 
     @property
@@ -61,8 +67,25 @@ class Learner:
         return self.state.memories.ids
 
     @property
+    def reading(self) -> Reading:
+        return Reading(self.state, self.skip_unreadable)
+
+    @property
     def reader(self) -> Reader:
-        return Reader(self.config.size, self.config.channels)
+        return self.reading.reader()
+
+    @property
+    def threshold(self) -> float:
+        """The `score` above which an image is unknown."""
+        return inference.threshold(self.state)
+
+    def __repr__(self) -> str:
+        c, experts = self.config, len(self.experts)
+        known = (
+            f"{len(self.tasks)} tasks, {sum(task['images'] for task in self.tasks):,} images, {len(self.labels)} labels"
+        )
+        drawing = f", {experts} experts at {c.size}x{c.size}x{c.channels}" if self.state.parts.generative else ""
+        return f"<fastlife {c.method}: {known}{drawing}, backbone {c.backbone}, on {self.device}>"
 
     def learn(
         self,
@@ -75,12 +98,13 @@ class Learner:
         withhold: Sequence[Label] = (),
         callbacks: Iterable[Callback] = (),
         run: Path | None = None,
+        minutes: float | None = None,
     ) -> Record:
         """Learns one task and returns its record. If it fails or is interrupted, the learner is as it was before.
 
         `labels` is one class an image, or True for the source's own. `targets` are the paired images of a
         translation. The labels in `withhold` are not replayed, now or later, until a task brings them again.
-        Each callback gets every event as a dict.
+        `minutes` fits the training into about that time. Each callback gets every event as a dict.
 
         With `run`, it learns into that folder as the command does: it checkpoints, resumes, saves, and passes over
         images that the run has learnt.
@@ -88,26 +112,28 @@ class Learner:
         For cgkd, an iterable is read as it is learnt, and may be endless. `steps` are then the updates for each
         half of the short-term memory, and the chunks that were finished are kept whatever happens.
         """
-        request = learning.Request(steps, withhold, list(callbacks))
+        request = learning.Request(steps, withhold, [*callbacks, *notebook.progress()], minutes=minutes)
+        reading = Reading(self.state, self.skip_unreadable, request.callbacks)
         if METHODS[self.config.method].chunks and is_stream(images) and targets is None and run is None:
-            return learning.learn_stream(
-                self.state, self.reader.batches(images, labels), name or "stream", None, request
-            )
-        task = self.reader.read(images, labels, targets=targets, name=name)
+            batches = reading.batches(reading.choose_backbone(images), labels)
+            return learning.learn_stream(self.state, batches, name or "stream", None, request)
         if run is None:
-            return learning.learn_task(self.state, task, request)
+            return learning.learn_task(self.state, shared(reading.task(images, labels, targets, name)), request)
         with contextlib.ExitStack() as stack:
             folder = RunFolder(run)
             with distributed.failing_together():
                 if distributed.rank() == 0:
                     self._require_descent(stack.enter_context(folder.locked(create=True)))
-            resuming.learn_into(folder, self.state, self.origins, [task], request)
+                task = reading.task(images, labels, targets, name, resuming.reading_checkpoint(folder))
+            resuming.learn_into(folder, self.state, self.origins, [shared(task)], request)
         return next((record for record in reversed(self.tasks) if record["name"] == task.name), self.tasks[-1])
 
     def check(self, images: Source) -> Decision:
         """The decision that `learn` would take, and its scores. Changes nothing."""
+        reading, by_backbone = self.reading, self.config.parts["features"] == BACKBONE
+        read = join(reading.batches(images)) if by_backbone else self.reader.read(images)
         with self.state.seeded(self.state.revision):
-            check = METHODS[self.config.method].check(self.state, self.reader.read(images))
+            check = METHODS[self.config.method].check(self.state, read)
             return check.decision(check.familiar())
 
     def rebuild(
@@ -119,11 +145,50 @@ class Learner:
         self.state.require_learnt()
         if not kept:
             raise InputError("a student needs at least one expert; name one, or leave experts out")
-        state, request = snapshots.copy_of(self.state), learning.Request(steps, callbacks=list(callbacks))
-        with snapshots.changing(state):
-            pruning.keep_only(state, kept)
-            rebuilding.rebuild_student(state, steps, request.trainer(state, Log("rebuilding", request.callbacks)))
-        return Learner(state)
+        learner = Learner(snapshots.copy_of(self.state))
+        with learner.changing("rebuilding", steps, callbacks) as trainer:
+            pruning.keep_only(learner.state, kept)
+            rebuilding.rebuild_student(learner.state, steps, trainer)
+        return learner
+
+    @contextlib.contextmanager
+    def changing(self, name: str, steps: int | None, callbacks: Iterable[Callback]) -> Iterator[Trainer]:
+        """Around a change that is no task. If it fails or is interrupted, the learner is as it was before."""
+        self.state.require_learnt()
+        request = learning.Request(steps, callbacks=[*callbacks, *notebook.progress()])
+        with snapshots.changing(self.state):
+            yield request.trainer(self.state, Log(name, request.callbacks))
+
+    def forget(
+        self,
+        task: str | Sequence[str] | None = None,
+        label: Label | None = None,
+        *,
+        steps: int | None = None,
+        callbacks: Iterable[Callback] = (),
+    ) -> None:
+        """Removes the tasks of that name or those names, or else the label. `save` then erases it from the folder.
+
+        `steps` are the updates of each network that has to be trained again.
+        """
+        if (task is None) == (label is None):
+            raise InputError("give either a task or a label to forget")
+        with self.changing("forgetting", steps, callbacks) as trainer:
+            if label is not None:
+                forgetting.forget_label(self.state, label, steps, trainer)
+            elif task is not None:
+                forgetting.forget_tasks(self.state, [task] if isinstance(task, str) else task, steps, trainer)
+
+    def rename(self, old: Label, new: Label, *, steps: int | None = None, callbacks: Iterable[Callback] = ()) -> None:
+        """If `new` is a known label, the two become one."""
+        with self.changing("renaming", steps, callbacks) as trainer:
+            renaming.rename(self.state, old, new, steps, trainer)
+
+    def report(self, title: str = "fastlife") -> notebook.Page:
+        """One self-contained HTML page, which a notebook shows."""
+        from fastlife.report import render
+
+        return notebook.Page(render(self.state, title))
 
     def _require_descent(self, folder: RunFolder) -> None:
         if folder.origin() not in {None, *self.origins}:
@@ -134,8 +199,12 @@ class Learner:
     def save(self, run: Path) -> None:
         """Writes a run folder atomically. A run that this learner does not descend from is never replaced."""
         with RunFolder(run).locked(create=True) as folder:
-            self._require_descent(folder)
-            self.origins.add(folder.write(*snapshots.snapshot(self.state)))
+            self.write(folder)
+
+    def write(self, folder: RunFolder) -> None:
+        """`save`, for a caller that holds the folder's lock."""
+        self._require_descent(folder)
+        self.origins.add(folder.write(*snapshots.snapshot(self.state)))
 
     def export(self, out: Path, int8: bool = False) -> dict[str, Any]:
         """Writes the student's ONNX files into the folder `out`, and returns what it measured."""
@@ -143,7 +212,7 @@ class Learner:
 
         return export(self.state, out, int8)
 
-    def apply(self, function: inference.Function, images: Source) -> Tensor:
+    def apply(self, function: Function, images: Source) -> Tensor:
         """A function of a batch on the device, over the whole source."""
         self.state.require_learnt()
         with evaluating():
@@ -152,9 +221,27 @@ class Learner:
                 [function(x).cpu().contiguous() for part in parts for x in tensors(part.pixels, self.device)]
             )
 
+    def _output(self, name: str, images: Source) -> Tensor:
+        outputs = inference.own_outputs(self.state)
+        with evaluating():
+            return torch.cat([outputs(batch)[name] for batch in self.reading.batches(images, split="test")])
+
+    def embed(self, images: Source) -> Tensor:
+        """[n, d] the backbone's features."""
+        if self.state.backbone is None:
+            raise InputError("this learner has no backbone; use encode for the student's latents, or learn with one")
+        return torch.cat([torch.as_tensor(batch.features) for batch in self.reading.batches(images, split="test")])
+
+    def probabilities(self, images: Source) -> Tensor:
+        """[n, labels], in the order of `labels`."""
+        self.state.require_learnt()
+        if not self.labels:
+            raise InputError("no labels have been learnt; learn with labels")
+        return self._output("logits", images).softmax(1)
+
     def preprocess(self, images: Source) -> Tensor:
         """The images as the networks see them."""
-        return self.apply(lambda x: x, images)
+        return pictures(self.apply(lambda x: x, images))
 
     def encode(self, images: Source, sampled: bool = False) -> Tensor:
         """The latent mean, or with `sampled` a draw from the posterior."""
@@ -162,17 +249,20 @@ class Learner:
             return self.apply(lambda x: self.state.student.encode(x, sampled), images)
 
     def decode(self, latent: Any) -> Tensor:
-        return sampling.decode(self.state, torch.as_tensor(latent, dtype=torch.float32))
+        return pictures(sampling.decode(self.state, torch.as_tensor(latent, dtype=torch.float32)))
 
     def reconstruct(self, images: Source, teacher: bool = False, expert: int | None = None) -> Tensor:
         """By the student, or by a teacher of VAE experts: each image's best one, unless `expert` is given."""
-        return self.apply(inference.reconstructor(self.state, teacher, expert), images)
+        return pictures(self.apply(inference.reconstructor(self.state, teacher, expert), images))
 
     def predict(self, images: Source, teacher: bool = False, expert: int | None = None) -> list[Label]:
         """Each image's label as it was written, or its expert where no labels were learnt."""
         if not self.labels:
             return list(self.predict_expert(images, teacher))
-        indices = self.apply(inference.labeller(self.state, teacher, expert), images)
+        if teacher or expert is not None:
+            indices = self.apply(inference.teachers_labeller(self.state, expert), images)
+        else:
+            indices = self._output("logits", images).argmax(1)
         return [self.labels[index] if index >= 0 else "" for index in indices.tolist()]
 
     def predict_expert(self, images: Source, teacher: bool = False) -> list[int]:
@@ -181,7 +271,7 @@ class Learner:
 
     def score(self, images: Source) -> Tensor:
         """Higher is less familiar. Images like the learnt ones score about 1."""
-        return self.apply(inference.novelty(self.state), images)
+        return self._output("score", images)
 
     def sample(
         self,
@@ -195,7 +285,7 @@ class Learner:
 
         Without a seed, the draw follows torch's random state.
         """
-        return sampling.sample(self.state, count, expert, label, teacher, seed)
+        return pictures(sampling.sample(self.state, count, expert, label, teacher, seed))
 
     def common_content(self, count: int = 64, seed: int = 0) -> Tensor:
         """CYCLE-CVAE's picture of what all classes share: the decoder with a zero condition."""
@@ -209,8 +299,7 @@ class Learner:
         """[pairs, steps, C, H, W] from each image of `first` to its fellow in `second` (eq. 5.19)."""
         start, end = self.encode(first), self.encode(second)
         pairs = min(len(start), len(end))
-        path = torch.lerp(start[:pairs, None], end[:pairs, None], torch.linspace(0, 1, steps)[:, None])
-        return self.decode(path.flatten(0, 1)).unflatten(0, (pairs, steps))
+        return pictures(sampling.interpolate(self.state, start[:pairs], end[:pairs], steps))
 
     def traverse(self, image: Source, dimensions: int = 8, steps: int = 10) -> Tensor:
         """[dimensions, steps, C, H, W]: the first image with one latent at a time moved by -3 to 3.
@@ -221,7 +310,7 @@ class Learner:
         axes = torch.eye(self.state.student.z_width, len(z))
         effect = (self.decode(z + axes) - self.decode(z - axes)).flatten(1).norm(dim=1)
         path = z + axes[effect.argsort(descending=True)[:dimensions], None] * torch.linspace(-3, 3, steps)[:, None]
-        return self.decode(path.flatten(0, 1)).unflatten(0, (-1, steps))
+        return pictures(self.decode(path.flatten(0, 1)).unflatten(0, (-1, steps)))
 
     def translate(self, images: Source, expert: int | None = None) -> Tensor:
         """The images' targets, by the paired task whose sources they resemble most, or by `expert`'s."""
@@ -235,11 +324,28 @@ class Learner:
         if len(ids) > 1:  # one choice for the whole source; among equals, the earliest task
             images, novelty = self.reader.read(images, split="test"), inference.novelty(self.state, ids)
             position = int(self.apply(lambda x: novelty.distances(x).T, images).mean(0).argmin())
-        return self.apply(translators[ids[position]], images)
+        return pictures(self.apply(translators[ids[position]], images))
 
 
-def learner_for(config: Config, environment: Environment) -> Learner:
-    return Learner(State(config, environment, look_up(METHODS, "method", config.method).parts))
+def _state(config: Config, environment: Environment) -> State:
+    return State(config, environment, look_up(METHODS, "method", config.method).parts)
+
+
+def _own_module(settings: dict[str, Any], name: str) -> Any:
+    """A setting's value, if it is the user's module. The run records only that there is one."""
+    module = None if isinstance(settings.get(name, ""), str) else settings[name]
+    if module is not None:
+        settings[name] = OWN_MODULE
+    return module
+
+
+def _environment(
+    device: str, backend: str, networks: Mapping[str, nn.Module] | None, settings: dict[str, Any]
+) -> Environment:
+    features, backbone = _own_module(settings, "features"), _own_module(settings, "backbone")
+    if backbone is not None and not isinstance(backbone, nn.Module):
+        raise InputError(f"the backbone is a {type(backbone).__name__}; give a name or a torch.nn.Module")
+    return Environment(choose_device(device), backend, features, {} if networks is None else networks, backbone)
 
 
 def create(
@@ -248,17 +354,18 @@ def create(
     device: str = "auto",
     backend: str = "auto",
     networks: Mapping[str, nn.Module] | None = None,
+    skip_unreadable: bool = False,
     **settings: Any,
 ) -> Learner:
-    """A new learner. `settings` are those of docs/settings.md; `features` may also be your own module.
+    """A new learner. `settings` are those of docs/settings.md; `features` and `backbone` may also be modules.
 
     `networks` gives your own modules by role: encoder, decoder, classifier, critic or generator.
     """
-    features = None if isinstance(settings.get("features", ""), str) else settings["features"]
-    if features is not None:
-        settings["features"] = OWN_MODULE
-    environment = Environment(choose_device(device), backend, features, {} if networks is None else networks)
-    return learner_for(configure(method=method, **settings), environment)
+    environment = _environment(device, backend, networks, settings)
+    state = _state(configure(method=method, **settings), environment)
+    if state.config.backbone != "auto":
+        state.use_backbone(state.config.backbone)
+    return Learner(state, skip_unreadable)
 
 
 def load(
@@ -266,14 +373,33 @@ def load(
     *,
     device: str = "auto",
     backend: str = "auto",
-    features: Extractor | None = None,
     networks: Mapping[str, nn.Module] | None = None,
+    skip_unreadable: bool = False,
     **settings: Any,
 ) -> Learner:
-    """The learner in a run folder, as of its last finished task. `settings` may change the adjustable ones."""
+    """The learner in a run folder, as of its last finished task. `settings` may change the adjustable ones.
+
+    Give your own `features`, `backbone` and `networks` again, if the run was made with any.
+    """
     description, saved, origin = RunFolder(run).read()
-    environment = Environment(choose_device(device), backend, features, {} if networks is None else networks)
-    learner = learner_for(continued(description["config"], settings, run), environment)
+    settings = {name: value for name, value in settings.items() if value is not None}
+    environment = _environment(device, backend, networks, settings)
+    learner = Learner(_state(continued(description["config"], settings, run), environment), skip_unreadable)
     snapshots.restore(learner.state, description, saved)
     learner.origins.add(origin)
     return learner
+
+
+def merge(runs: Iterable[Learner | Path], *, steps: int | None = None, callbacks: Iterable[Callback] = ()) -> Learner:
+    """A new learner that knows what all these learners, or run folders, know. They stay as they are."""
+    states = [snapshots.copy_of(run.state) if isinstance(run, Learner) else load(run).state for run in runs]
+    if len(states) < 2:
+        raise InputError("give at least two runs to merge")
+    merged = Learner(states[0])
+    with merged.changing("merging", steps, callbacks) as trainer:
+        for other in states[1:]:
+            merging.require_mergeable(merged.state, other)
+            merging.absorb(merged.state, other)
+        if merged.state.parts.generative:
+            rebuilding.rebuild_student(merged.state, steps, trainer)
+    return merged

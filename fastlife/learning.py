@@ -1,11 +1,14 @@
 """Running a method on a task or on a stream, so that whatever does not finish is taken back."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from fastlife.budget import steps_within
 from fastlife.data.images import Images
+from fastlife.data.labels import reconciled
 from fastlife.errors import InputError
 from fastlife.growth.change_points import WINDOW
 from fastlife.methods import METHODS
@@ -29,10 +32,13 @@ class Request:
     callbacks: Sequence[Callback] = ()
     journal: Journal = field(default_factory=Journal)
     report_every: int = 25
+    minutes: float | None = None  # for each task, in place of `steps`
 
     def __post_init__(self) -> None:
         if self.steps is not None and not (isinstance(self.steps, int) and 1 <= self.steps <= 10**7):
             raise InputError(f"steps must be a whole number from 1 to 10,000,000, not {self.steps!r}")
+        if self.minutes is not None and (self.steps is not None or not 0 < self.minutes < math.inf):
+            raise InputError("minutes must be above 0, and takes the place of steps; give one of the two")
 
     def task(self, images: Images) -> Task:
         return Task(images, Log(images.name, self.callbacks), self.steps, self.withhold)
@@ -59,13 +65,30 @@ def require_suitable(state: State, images: Images) -> None:
 def _run_method(state: State, task: Task, request: Request) -> None:
     require_same_images(task.images)
     state.pin_features()
+    task.known_labels = set(map(str, state.labels))
+    if task.images.labels is not None:
+        labels = reconciled(state.labels, task.images.labels)
+        task.spellings = {str(old): str(new) for old, new in zip(task.images.labels, labels, strict=True) if old != new}
+        task.images = dataclasses.replace(task.images, labels=labels)
     METHODS[state.config.method].learn(state, task, request.trainer(state, task.log))
     state.memories.drop_optimisers(keeping=task.log.record["expert"])
+
+
+def with_steps(state: State, images: Images, request: Request) -> Request:
+    """With its minutes turned into steps."""
+    if request.minutes is None or not state.parts.generative:
+        return request
+
+    def trial(twin: State, some: Images, steps: int, callback: Callback) -> Record:
+        return learn_task(twin, some, Request(steps, request.withhold, [callback], report_every=1))
+
+    return dataclasses.replace(request, steps=steps_within(60 * request.minutes, state, images, trial), minutes=None)
 
 
 def learn_task(state: State, images: Images, request: Request) -> Record:
     """For a method that learns streams, the images are the next part of its stream."""
     require_suitable(state, images)
+    request = with_steps(state, images, request)
     if METHODS[state.config.method].chunks:
         windows = (images[start : start + WINDOW] for start in range(request.journal.position, len(images), WINDOW))
         record = learn_stream(state, windows, images.name, len(images), request)
@@ -86,6 +109,12 @@ def _extend(record: Record, chunk: Record) -> None:
         record[key] += chunk[key]
     for name, seconds in chunk["seconds"].items():
         record["seconds"][name] = record["seconds"].get(name, 0) + seconds
+    by_label = {str(entry["label"]): entry for entry in record["classes"]}
+    for entry in chunk["classes"]:
+        if earlier := by_label.get(str(entry["label"])):
+            earlier |= {key: earlier[key] + entry[key] for key in ("images", "held_out", "correct")}
+        else:
+            record["classes"].append(entry)
     if "pruned" in chunk:
         record["pruned"] = record.get("pruned", []) + chunk["pruned"]
     if "replay_mse" in chunk:
@@ -97,6 +126,8 @@ def learn_stream(state: State, batches: Iterable[Images], name: str, length: int
     """In constant memory. If it fails or is interrupted, the chunks that were finished are kept."""
     cut, position, log = METHODS[state.config.method].chunks, request.journal.position, Log(name, request.callbacks)
     assert cut is not None
+    if request.minutes is not None:
+        raise InputError("a stream of unknown length cannot be fitted into minutes; give steps")
     waiting = time.perf_counter()
     for chunk in cut(state, batches):
         task = request.task(dataclasses.replace(chunk.images, name=name))

@@ -1,9 +1,17 @@
-"""Images laid out as one picture."""
+"""Images laid out as one picture, or saved as a data set."""
+
+import itertools
+import re
+from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+
+from fastlife.data.tensors import to_pixels
+from fastlife.types import Label
 
 
 def grid(images: Tensor, columns: int) -> Image.Image:
@@ -22,3 +30,18 @@ def in_pairs(above: Tensor, below: Tensor, columns: int = 12) -> Image.Image:
         torch.cat([x, x.new_ones(-len(x) % columns, *x.shape[1:])]).unflatten(0, (-1, columns)) for x in (above, below)
     ]
     return grid(torch.stack(padded, 1).flatten(0, 2), columns)
+
+
+def _folder_name(label: Label) -> str:
+    """Whatever could not be part of a file's name, or would hide the folder, is percent-encoded."""
+    return re.sub(r'[\x00-\x1f<>:"/\\|?*%]|^\.|[. ]$', lambda found: f"%{ord(found[0]):02X}", str(label))
+
+
+def save_data_set(folder: Path, parts: Iterable[tuple[Label | None, Tensor]]) -> None:
+    """One PNG file an image, in a folder for each label."""
+    numbers = itertools.count()
+    for label, images in parts:
+        own = folder if label is None else folder / _folder_name(label)
+        own.mkdir(parents=True, exist_ok=True)
+        for pixels in to_pixels(images):
+            Image.fromarray(pixels.squeeze()).save(own / f"{next(numbers):06}.png")

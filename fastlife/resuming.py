@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -16,9 +16,10 @@ from torch import Tensor
 from fastlife.data.images import Images, join
 from fastlife.errors import InputError
 from fastlife.growth.check import RuleSettings
-from fastlife.learning import Request, learn_task, require_same_images, require_suitable
+from fastlife.learning import Request, learn_task, require_same_images, require_suitable, with_steps
 from fastlife.methods import METHODS
 from fastlife.runs import RunFolder
+from fastlife.runs.reading import ReadingCheckpoint
 from fastlife.snapshots import snapshot
 from fastlife.state import State
 from fastlife.training import distributed
@@ -107,7 +108,7 @@ class RunJournal(Journal):
 
     def begin(self) -> None:
         """Records the command, so that `undo` knows what is unfinished."""
-        if self.writes and self.state.tasks:
+        if self.writes and self.state.revision:
             self.folder.update(pending=self.pending)
         elif self.writes:
             self.folder.write(*snapshot(self.state), self.pending, undoable=False)
@@ -121,12 +122,25 @@ class RunJournal(Journal):
         self._start_task()
 
 
+def is_one_stream(state: State) -> bool:
+    """Whether the sources of one command form one."""
+    return METHODS[state.config.method].chunks is not None
+
+
+def reading_checkpoint(
+    folder: RunFolder, interval: float | None = None, claim: Callable[[], None] = lambda: None
+) -> ReadingCheckpoint:
+    interval = CHECKPOINT_SECONDS if interval is None else interval
+    return ReadingCheckpoint(folder, distributed.rank(), distributed.world(), interval, claim)
+
+
 def require_learnable(state: State, tasks: Sequence[Images]) -> None:
     """Refuses now what would otherwise fail after the earlier tasks have been learnt."""
     state.extractors[state.config.of(RuleSettings).features]
     for images in tasks:
         require_suitable(state, images)
-        state.check(images)
+        if state.parts.generative:
+            state.check(images)
 
 
 def _already_learnt(state: State, sources: Sequence[Images]) -> list[int]:
@@ -168,7 +182,7 @@ def learn_into(
         require_same_images(images)
     contents = [images.fingerprint(ordered=True) for images in sources]
     settings = state.config.flat() | {"features": None}  # its tag may be added, and it cannot change
-    asked = [contents, again, request.steps, list(request.withhold), settings]
+    asked = [contents, again, request.steps, request.minutes, list(request.withhold), settings]
     command: Pending = {
         "command": hashlib.sha256(repr(asked).encode()).hexdigest(),
         "skipped": [0] * len(sources),
@@ -176,7 +190,7 @@ def learn_into(
         "position": 0,
         "progress": None,
     }
-    streams = METHODS[state.config.method].chunks is not None
+    streams = is_one_stream(state)
     names = [images.name for images in sources]
     left = distributed.agreed(folder.manifest()["pending"] if folder.exists() else None)
     pending = _resumed(left, command, [" + ".join(names)] if streams else names)
@@ -198,7 +212,15 @@ def learn_into(
         journal.begin()
     distributed.require_same(folder.exists(), f"do not share {folder.path}; put the run where every process sees it")
     for number in range(pending["task"], len(tasks)):
-        learn_task(state, tasks[number], dataclasses.replace(request, journal=journal))
+        own = dataclasses.replace(request, journal=journal)
+        if own.minutes is not None:  # the steps are kept, so that a resumed task has the same
+            journal.pending["steps"] = journal.pending.get("steps") or with_steps(state, tasks[number], own).steps
+            own = dataclasses.replace(own, steps=journal.pending["steps"], minutes=None)
+        learn_task(state, tasks[number], own)
         following = number + 1
-        journal.save(pending | {"task": following, "name": tasks[following].name} if following < len(tasks) else None)
+        journal.save(
+            pending | {"task": following, "steps": None, "name": tasks[following].name}
+            if following < len(tasks)
+            else None
+        )
     return state.tasks[known:]

@@ -1,5 +1,7 @@
 """Drawing new images from a state."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -37,6 +39,12 @@ def weights_for(state: State, table: Table, expert: int | None = None, label: La
     return own
 
 
+def drawable_labels(state: State, expert: int | None = None) -> list[Label]:
+    """Those that are replayed under their own name."""
+    table = state.table()
+    return list(itertools.compress(state.labels, (table.by_label(weights_for(state, table, expert)) > 0).tolist()))
+
+
 def sample(
     state: State, count: int, expert: int | None, label: Label | None, teacher: bool, seed: int | None
 ) -> Tensor:
@@ -56,3 +64,9 @@ def sample(
         if source is None:
             raise InputError(f"the experts of {state.config.method} generate nothing; sample the student")
         return torch.cat([source(len(part)).images.cpu() for part in torch.arange(count).split(256)]).contiguous()
+
+
+def interpolate(state: State, first: Tensor, last: Tensor, steps: int) -> Tensor:
+    """[pairs, steps, C, H, W] along the straight paths between latents (eq. 5.19)."""
+    path = torch.lerp(first[:, None], last[:, None], torch.linspace(0, 1, steps)[:, None])
+    return decode(state, path.flatten(0, 1)).unflatten(0, (len(first), steps))

@@ -11,6 +11,7 @@ from fastlife.growth.pruning import PruningSettings
 from fastlife.growth.rules import RULES
 from fastlife.memories import EXPERTS
 from fastlife.methods import METHODS
+from fastlife.nn.backbones import NAMED
 from fastlife.students import STUDENTS
 from fastlife.students.classification import ClassifierSettings
 from fastlife.training.settings import TrainingSettings
@@ -47,14 +48,21 @@ def configure(**options: Any) -> Config:
     if settings["student"] == "auto":
         conditional = settings["decoder_sees_expert"] or settings["decoder_sees_label"]
         settings["student"] = "conditional" if conditional else "autoencoder"
+    if settings["backbone"] == "auto" and (
+        settings["preset"] == "paper" or settings["decoder_sees_label"] or not method.takes_backbone
+    ):
+        settings["backbone"] = "none"
+    if settings["backbone"] == "none" and not method.parts.generative:
+        raise InputError(f"{name} is nothing but a backbone's features; leave --backbone out, or name one")
     return Config.from_flat(settings)
 
 
 def continued(saved: Mapping[str, Any], given: Mapping[str, Any], run: object) -> Config:
     """A run's settings with `given` on top, which may change only the adjustable ones."""
     settings, given = usual_settings() | dict(saved), checked(given, declarations())
-    if given.get("features") == re.sub(r"\.[^@]*", "", settings["features"]):  # the run has added its weights' tag
-        del given["features"]
+    for name in {"features", "backbone"} & set(given):
+        if NAMED.get(given[name], given[name]) in (settings[name], re.sub(r"\.[^@]*", "", settings[name])):
+            del given[name]  # the run has added its weights' tag
     given = {name: value for name, value in given.items() if value != "auto"}  # the run has made that choice
     for name, value in given.items():
         if value != settings[name] and name not in adjustable(declarations()):

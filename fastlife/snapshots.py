@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastlife.config import Config
 from fastlife.errors import InputError
 from fastlife.memories.echo import Echo
 from fastlife.memories.experts import ExpertSettings
+from fastlife.memories.gaussian import GaussianMemory
 from fastlife.memories.translator import Translator
+from fastlife.runs.folder import PARTS
 from fastlife.state import State
 from fastlife.training.adam import Trainable
 
@@ -37,8 +38,8 @@ def _trainables(state: State) -> dict[str, Trainable]:
 
 def parameter_counts(state: State) -> dict[str, int]:
     modules = state.modules
-    parts = {"student": modules["student"], "teacher": modules["memories"]}
-    return {name: sum(p.numel() for p in module.parameters()) for name, module in parts.items()}
+    parts = {"student": getattr(modules, "student", None), "teacher": modules["memories"], "backbone": state.backbone}
+    return {name: 0 if part is None else sum(p.numel() for p in part.parameters()) for name, part in parts.items()}
 
 
 def snapshot(state: State) -> Snapshot:
@@ -50,6 +51,8 @@ def snapshot(state: State) -> Snapshot:
         "sources": state.sources,
         "revision": state.revision,
         "memories": [memory.contents.describe() for memory in state.memories],
+        "gaussians": state.gaussians.describe(),
+        "erasures": state.erasures,
         "issued": state.memories.issued,
         "networks": sorted(state.networks.given),
         "parameters": parameter_counts(state),
@@ -61,7 +64,11 @@ def snapshot(state: State) -> Snapshot:
         for name, moments in owner.optimiser_states.items():
             tensors |= {f"optimisers/{path}/{name}/{key}": tensor for key, tensor in moments.items()}
     copies = {n: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for n, t in tensors.items()}
-    return Snapshot(copy.deepcopy(description), copies)
+    # These never change in place, so they need no copy, and a run keeps each in a file of its own.
+    lasting = {f"{PARTS}gaussians.{name}": tensor for name, tensor in state.gaussians.tensors().items()}
+    if state.backbone:
+        lasting |= {f"{PARTS}backbone/{name}": tensor for name, tensor in state.backbone.state_dict().items()}
+    return Snapshot(copy.deepcopy(description), copies | lasting)
 
 
 def _require_networks(state: State, roles: list[str]) -> None:
@@ -87,11 +94,26 @@ def _load_weights(state: State, saved: Mapping[str, Tensor]) -> None:
         raise InputError(f"the saved weights do not fit the networks at {min(differing)}; give your own as before")
 
 
+def _load_backbone(state: State, saved: Mapping[str, Tensor]) -> None:
+    try:
+        if state.backbone:
+            state.backbone.load_state_dict(saved)
+    except RuntimeError as error:
+        raise InputError(
+            "the saved weights do not fit the backbone; give the module that the run was made with"
+        ) from error
+
+
 def restore(state: State, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """The state keeps its own settings, but for those that learning has fixed."""
     _require_networks(state, description["networks"])
     state.config = state.config.changed(features=description["config"]["features"])
+    if state.backbone is None and description["config"]["backbone"] != "auto":
+        state.use_backbone(description["config"]["backbone"], download=False)
+        _load_backbone(state, _under(f"{PARTS}backbone/", tensors))
     state.reset()
+    state.erasures = description["erasures"]
+    state.gaussians = GaussianMemory.restored(description["gaussians"], _under(f"{PARTS}gaussians.", tensors))
     state.labels, state.tasks = description["labels"], description["tasks"]
     state.sources, state.revision = description["sources"], description["revision"]
     state.memories.issued = description["issued"]
@@ -104,7 +126,8 @@ def restore(state: State, description: Mapping[str, Any], tensors: Mapping[str, 
                 contents.echo = Echo(state.student.decoder, state.student.z_width).to(state.device)
             if described["translator"]:
                 contents.translator = Translator(state.networks, state.config.of(ExpertSettings).width)
-        state.grow()
+        if state.parts.generative:
+            state.grow()
     _load_weights(state, _under("weights/", tensors))
     owners = _trainables(state)
     for name, tensor in _under("optimisers/", tensors).items():
@@ -112,8 +135,8 @@ def restore(state: State, description: Mapping[str, Any], tensors: Mapping[str, 
         owners[path].optimiser_states.setdefault(optimiser, {})[key] = tensor
 
 
-def copy_of(state: State, config: Config | None = None) -> State:
-    twin = State(config or state.config, state.environment, state.parts)
+def copy_of(state: State) -> State:
+    twin = State(state.config, state.environment, state.parts)
     restore(twin, *snapshot(state))
     return twin
 

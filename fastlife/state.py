@@ -10,16 +10,18 @@ from torch import nn
 from fastlife.config import Config
 from fastlife.data.images import Images
 from fastlife.errors import InputError, look_up
-from fastlife.features.extractors import Extractor, Extractors, pinned
+from fastlife.features.extractors import BACKBONE, Extractor, Extractors, pinned
 from fastlife.growth.check import Check, RuleSettings
 from fastlife.growth.rules import RULES
 from fastlife.memories import EXPERTS, Memories, Memory, Replay
 from fastlife.memories.contents import Contents
 from fastlife.memories.experts import ExpertSettings
+from fastlife.memories.gaussian import GaussianMemory
 from fastlife.memories.replay import table_of
-from fastlife.nn import Networks
+from fastlife.nn import Networks, backbones
 from fastlife.ops import backends
 from fastlife.precision import full_precision
+from fastlife.recognition.head import Head
 from fastlife.replay.table import Table, label_indices
 from fastlife.students import STUDENTS, Student
 from fastlife.students.classification import ClassifierSettings
@@ -38,6 +40,7 @@ class Environment:
     backend: str = "auto"
     features: Extractor | None = None
     networks: Mapping[str, nn.Module] = field(default_factory=dict)
+    backbone: nn.Module | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class MethodParts:
 
     memory: type[Memory] | None = None  # in place of the setting `expert`
     module: Callable[[Config, Networks], Trainable] | None = None  # networks that belong to no memory or student
+    generative: bool = True  # whether it has a student that draws, and memories that replay images
 
 
 class State:
@@ -60,17 +64,62 @@ class State:
         )
         with self.seeded("probe"):
             self.networks.try_given(config.of(ExpertSettings).expert_latent)
+        self.backbone: backbones.Backbone | None = None
         self.reset()
 
     def reset(self) -> None:
+        self.revision = 0  # counts the changes, such as a task or a chunk learnt; it keys the random numbers
+        self.erasures = 0  # counts those after which nothing of an earlier state may be kept
+        self.clear()
+
+    def clear(self) -> None:
+        """Leaves nothing that was learnt."""
         self.labels: list[Label] = []
         self.tasks: list[Record] = []
-        self.sources: dict[str, int] = {}  # by fingerprint, how many of a source's images have been learnt
-        self.revision = 0  # counts the changes, such as a task or a chunk learnt; it keys the random numbers
+        self.sources: dict[str, Record] = {}  # by fingerprint: its name, and how many of its images have been learnt
         self.memories = Memories(self._empty_memory)
+        self.gaussians = GaussianMemory()
+        self._head: tuple[GaussianMemory, list[Label], Head] | None = None
         with self.seeded("start"):
-            self.student = self.new_student()
-            self.method_module = self.parts.module(self.config, self.networks) if self.parts.module else None
+            self._student = self.new_student() if self.parts.generative else None
+            self.method_module = self.new_method_module()
+
+    @property
+    def student(self) -> Student:
+        if self._student is None:
+            raise InputError(
+                f"{self.config.method} only recognises images; learn with method dts to draw or encode them"
+            )
+        return self._student
+
+    @student.setter
+    def student(self, student: Student) -> None:
+        self._student = student
+
+    def new_method_module(self) -> Trainable | None:
+        return self.parts.module(self.config, self.networks) if self.parts.module else None
+
+    def use_backbone(self, name: str, download: bool = True) -> None:
+        """The run keeps the choice. Without `download`, the weights are about to be loaded from the run."""
+        if name == "none":
+            self.config = self.config.changed(backbone=name)
+            return
+        with self.seeded("backbone"):
+            if name != backbones.OWN_MODULE:
+                name = backbones.pinned(name)
+                self.backbone = backbones.from_timm(name, download)
+            elif self.environment.backbone is None:
+                raise InputError("this run has your own backbone; open it with fastlife.load(run, backbone=module)")
+            else:
+                self.backbone = backbones.from_module(self.environment.backbone, self.config.backbone_side)
+        self.extractors.loaded[BACKBONE] = self.backbone.to(self.device).embed
+        self.config = self.config.changed(backbone=name)
+
+    def head(self) -> Head:
+        """On the CPU. It is worked out again whenever the memory has changed."""
+        if self._head is None or self._head[0] is not self.gaussians or self._head[1] != self.labels:
+            self._head = self.gaussians, list(self.labels), Head(self.gaussians, self.labels)
+        return self._head[2]
 
     def _on_device(self, part: object) -> None:
         assert isinstance(part, nn.Module)
@@ -89,9 +138,9 @@ class State:
 
     @property
     def modules(self) -> nn.ModuleDict:
-        """All that has weights."""
+        """All that has weights, but for the backbone, which never changes."""
         named = {
-            "student": self.student,
+            "student": self._student,
             "memories": self.memories.modules,
             "method": self.method_module,
             "networks": self.networks,
@@ -112,8 +161,17 @@ class State:
         if len(images) < MIN_IMAGES:
             raise InputError(f"{images.name} has {len(images)} images; give at least {MIN_IMAGES}")
         settings: RuleSettings = self.config.of(self.rule.Settings)
-        pixels = images.sample(settings.check_images, self.config.seed).pixels
-        return Check(pixels, self.config.rule, self.rule, settings, self.memories, self.replay(), self.extractors)
+        some = images.sample(settings.check_images, self.config.seed)
+        return Check(
+            some.pixels,
+            self.config.rule,
+            self.rule,
+            settings,
+            self.memories,
+            self.replay(),
+            self.extractors,
+            some.features,
+        )
 
     def pin_features(self) -> None:
         """Signatures are only comparable under one network, so the run names its weights."""
@@ -127,7 +185,8 @@ class State:
 
     def grow(self) -> None:
         """Gives every head a place for each expert and label."""
-        self.student.grow(self.memories.issued, len(self.labels))
+        classifies = self.backbone is None or self.student.reads_labels
+        self.student.grow(self.memories.issued, len(self.labels) if classifies else 0)
         if self.labels and self.config.of(ExpertSettings).solvers:
             settings = self.config.of(ClassifierSettings)
             for contents in (memory.contents for memory in self.memories):
@@ -146,13 +205,14 @@ class State:
 
     def note_learnt(self, images: Images, count: int) -> None:
         """Records that the first `count` of these images have been learnt."""
-        if count < len(images):
-            self.sources[images.fingerprint(ordered=True)] = count
-        else:
-            self.sources |= dict.fromkeys([images.fingerprint(), images.fingerprint(bare=True)], count)
+        keys = [images.fingerprint(ordered=True)]
+        if count == len(images):
+            keys = [images.fingerprint(), images.fingerprint(bare=True)]
+        self.sources |= {key: {"name": images.name, "images": count} for key in keys}
 
     def count_learnt(self, images: Images) -> int:
-        return self.sources.get(images.fingerprint()) or self.sources.get(images.fingerprint(ordered=True), 0)
+        source = self.sources.get(images.fingerprint()) or self.sources.get(images.fingerprint(ordered=True))
+        return source["images"] if source else 0
 
     def label_index(self, label: Label) -> int:
         names = [str(known) for known in self.labels]

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import torch
+from torch import nn
 
 import fastlife
 from fastlife.data import scenarios
@@ -10,6 +11,7 @@ from fastlife.snapshots import snapshot
 
 METHODS = ["dts", "cgkd", "gmm", "lgaa", "cycle-cvae"]
 TINY = {
+    "backbone": "none",
     "width": 4,
     "student_width": 4,
     "classifier_width": 4,
@@ -43,6 +45,20 @@ def taught(method="dts", labels=True, count=2, steps=4, **settings):
     learner = tiny(method, **settings)
     for task in tasks("train", learner.config.size, learner.config.channels)[:count]:
         learner.learn(task[:300], labels or None, steps)
+    return learner
+
+
+def own_backbone(seed=0):
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Conv2d(3, 12, 4, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(3), nn.Flatten())
+
+
+def recogniser(*learnt):
+    """The method gaussian on a small random backbone, after these labelled tasks."""
+    learner = fastlife.create("gaussian", device="cpu", backbone=own_backbone(), backbone_side=32)
+    for task in learnt:
+        learner.learn(task, True)
     return learner
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import json
 import os
@@ -15,7 +16,7 @@ from fastlife.config import read_toml
 from helpers import TINY, python, tasks
 
 CLASSES = {"T-shirt": "=1+1", "Trouser": "<script>[red]x\x1b[2J", "Sandal": "007", "Sneaker": "größer, 猫"}
-TOML = "".join(f"{name} = {value}\n" for name, value in TINY.items()) + "steps = 30\ndevice = 'cpu'\n"
+TOML = "".join(f"{name} = {value!r}\n" for name, value in TINY.items()) + "steps = 30\ndevice = 'cpu'\n"
 
 
 @pytest.fixture(scope="module")
@@ -175,10 +176,14 @@ def test_completion():
 def test_a_terminal_gets_progress(tmp_path):
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "fastlife", "learn", tmp_path / "run", "june", "--config", "tiny.toml", "--json"]
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"})
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"})
     os.close(terminal)
-    assert json.loads(result.stdout)["experts"] == 1
-    assert b"june" in os.read(screen, 65536)
+    shown = b""
+    with contextlib.suppress(OSError):  # the terminal has closed. If nobody read it, the command would wait
+        while chunk := os.read(screen, 65536):
+            shown += chunk
+    assert json.loads(process.communicate()[0])["experts"] == 1
+    assert b"june" in shown
 
 
 def test_demo(cli, tmp_path):

@@ -3,13 +3,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fastlife.features.extractors import pooled
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from torch.overrides import TorchFunctionMode
 
 from fastlife import ops
 from fastlife.evaluation import accuracy_matrix, evaluate, interpolation_error, summarise, transfer_curve
 from fastlife.evaluation.metrics import ssim
+from fastlife.features.extractors import pooled
 from helpers import python, tasks, taught, tiny
 
 

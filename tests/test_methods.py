@@ -270,7 +270,7 @@ def test_users_add_a_rule_an_expert_and_a_network(monkeypatch, tmp_path):
         (lambda: fastlife.create("dtss"), "did you mean dts"),
         (lambda: fastlife.create(sise=32), "did you mean size"),
         (lambda: fastlife.create(size=28), "one of 32, 64, 128"),
-        (lambda: fastlife.create(batch="64"), "of type int"),
+        (lambda: fastlife.create(batch="many"), "of type int"),
         (lambda: fastlife.create(threshold=float("nan")), "must be from"),
         (lambda: fastlife.create(rule="fid"), "unknown rule"),
         (lambda: fastlife.create(device="cuda:99"), "no GPU"),

@@ -18,7 +18,7 @@ from helpers import TINY, same_weights, tasks
 @pytest.fixture(autouse=True)
 def _sources(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("tiny.toml").write_text("".join(f"{name} = {value}\n" for name, value in TINY.items()) + "memory = 512")
+    Path("tiny.toml").write_text("".join(f"{name} = {value!r}\n" for name, value in TINY.items()) + "memory = 512")
     for name, task in zip(("june", "july", "august"), tasks(), strict=True):
         np.savez(name, x=task.pixels, y=task.labels)
 

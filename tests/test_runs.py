@@ -311,7 +311,7 @@ def test_a_lost_manifest_is_recovered_from_the_states(cli, tmp_path, two_states,
     assert "fastlife recover" in cli("status", tmp_path)
     assert cli("recover", tmp_path).startswith("recovered")
     assert same_weights(two_states[1], fastlife.load(tmp_path))
-    assert snapshot(fastlife.load(tmp_path).state)[0] == two_states[1].snapshot()[0]
+    assert snapshot(fastlife.load(tmp_path).state)[0] == snapshot(two_states[1].state)[0]
     cli("undo", tmp_path)
     assert same_weights(two_states[0], fastlife.load(tmp_path))
 

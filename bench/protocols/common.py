@@ -35,7 +35,8 @@ def read(name: str, split: str, size: int = 32, channels: int = 3) -> Images:
 def photographs() -> Images:
     """Caltech-101 and PACS but for its sketches, without their labels."""
     root = Path(os.environ.get("FASTLIFE_DATA", "data"), "photos")
-    return Reader().read([root / name for name in ("caltech101", "pacs/photo", "pacs/art_painting", "pacs/cartoon")])
+    folders = (root / name for name in ("caltech101", "pacs/photo", "pacs/art_painting", "pacs/cartoon"))
+    return Reader().read([folder / split for folder in folders for split in ("test", "train")])
 
 
 @dataclass
@@ -47,7 +48,7 @@ class Trial:
     steps: int | None = None
     device: str = "cpu"
     validate: bool = False
-    brief: bool = False  # leave out the measures of sample quality
+    brief: bool = False  # the protocol's quick form
     settings: dict[str, Any] = field(default_factory=dict)
 
     def data(self, name: str, channels: int = 3) -> tuple[Images, Images]:
@@ -62,7 +63,8 @@ class Trial:
         return [mnist, fashion, tuple(map(scenarios.inverted, fashion)), tuple(map(scenarios.mirrored, mnist))]
 
     def learner(self, method: str, **settings: Any) -> Learner:
-        return fastlife.create(self.method or method, device=self.device, seed=self.seed, **settings | self.settings)
+        settings = {"backbone": "none"} | settings | self.settings
+        return fastlife.create(self.method or method, device=self.device, seed=self.seed, **settings)
 
     def judge(self, images: Images) -> Learner:
         """A classifier trained on these images alone, always with the same settings."""

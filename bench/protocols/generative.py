@@ -6,6 +6,7 @@ from statistics import mean
 import numpy as np
 import torch
 
+import fastlife
 from bench.protocols.common import Trial, accuracy, generated, read
 from fastlife import ops
 from fastlife.data import Images, Reader, scenarios
@@ -65,6 +66,15 @@ def domains(trial: Trial) -> dict:
     train, test = trial.data("cifar10")
     learner.learn(train, steps=trial.steps)
     return result | {"with_cifar": _measure(trial, learner, [*tests, test], start)}
+
+
+def two_sites(trial: Trial) -> dict:
+    """The four domains, two at each of two sites, and then merged."""
+    trains, tests = zip(*trial.four(), strict=True)
+    start, sites = time.perf_counter(), [trial.learner("dts"), trial.learner("dts")]
+    for number, train in enumerate(trains):
+        sites[number // 2].learn(train, steps=trial.steps)
+    return _measure(trial, fastlife.merge(sites, steps=trial.steps and 4 * trial.steps), list(tests), start)
 
 
 def stream(trial: Trial) -> dict:

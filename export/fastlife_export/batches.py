@@ -41,6 +41,7 @@ class Batch:
     views: Array | None = None  # uint8 [n, view, view, 3]
     peak: int = 0  # the highest 16-bit value whose depth was assumed
     failures: dict[int, str] = field(default_factory=dict)  # by row, why a picture is unreadable. Those rows are black
+    side: int = 0  # the longest that any picture had, as it was decoded
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -55,12 +56,12 @@ def joined(batches: Sequence[Batch]) -> Batch:
     pixels = concatenated([batch.pixels for batch in batches])
     views = [batch.views for batch in batches if batch.views is not None]
     peak = max(batch.peak for batch in batches)
-    return Batch(pixels, np.concatenate(views) if views else None, peak, failures)
+    return Batch(pixels, np.concatenate(views) if views else None, peak, failures, max(batch.side for batch in batches))
 
 
 def _fitted(values: Array, form: Format, peak: int = 0) -> Batch:
     views = None if form.view is None else to_uint8(fit(values, form.view, 3))
-    return Batch(fit(values, form.size, form.channels), views, peak)
+    return Batch(fit(values, form.size, form.channels), views, peak, side=max(values.shape[1:3]))
 
 
 def read_pictures(pictures: Iterable[Any], form: Format) -> Batch:
@@ -86,7 +87,7 @@ def read_pictures(pictures: Iterable[Any], form: Format) -> Batch:
         else:
             parts.extend(_fitted(values[None], form) for values in alike)
     whole = joined(parts)
-    return Batch(whole.pixels, whole.views, max(peaks), failures)
+    return Batch(whole.pixels, whole.views, max(peaks), failures, whole.side)
 
 
 def as_images(source: Any) -> Array:

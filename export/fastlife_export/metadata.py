@@ -7,6 +7,8 @@ import numpy as np
 
 from .preprocess import Array
 
+ROWS = {"student": "student_rows", "backbone": "backbone_rows"}  # the constants that limit each branch
+
 
 def pack(array: Array, dtype: str = "<f2") -> dict[str, Any]:
     """As float16, or as int8 with one scale for each entry of the first axis."""

@@ -13,22 +13,37 @@ import onnxruntime
 from .batches import Format
 from .errors import InputError
 from .inputs import read_all
-from .metadata import unpack
+from .metadata import ROWS, unpack
 from .preprocess import Array
 
 File = str | os.PathLike[str]
-BATCH = 256
+BATCH, BACKBONE_BATCH = 256, 8
+STUDENT_OUTPUTS = ("latent", "reconstruction")
+_ONE_ROW = onnxruntime.OrtValue.ortvalue_from_numpy(np.array([1]))
 
 
-def session(model: bytes | Path, providers: Sequence[Any] = ("CPUExecutionProvider",), threads: int = 0) -> Any:
+def session(
+    model: bytes | Path,
+    providers: Sequence[Any] = ("CPUExecutionProvider",),
+    threads: int = 0,
+    without: str | None = None,
+) -> Any:
+    """`without` names a branch of the graph, which then reads only one image of each batch."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads leave the cores to others
+    if without:
+        options.add_initializer(ROWS[without], _ONE_ROW)
     return onnxruntime.InferenceSession(model, options, providers)
 
 
 def _metadata(model: Any, key: str) -> Any:
     return json.loads(model.get_modelmeta().custom_metadata_map[key])
+
+
+def _floats(pixels: Array) -> Array:
+    values = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
+    return values / np.float32(255) if values.dtype == np.uint8 else values
 
 
 class Runtime:
@@ -38,43 +53,79 @@ class Runtime:
         self._folder, self._options = Path(folder), (providers, threads)
         self._student = self._open("student.onnx")
         self.preprocessing, self.labels = (_metadata(self._student, key) for key in ("preprocessing", "labels"))
-        self._format = Format(
-            self.preprocessing["size"], self.preprocessing["channels"], self.preprocessing.get("bits")
-        )
+        self.threshold = json.loads(self._student.get_modelmeta().custom_metadata_map.get("threshold", "null"))
+        self.outputs = [output.name for output in self._student.get_outputs()]
+        self._branches: dict[str, Any] = {}
 
-    def _open(self, name: str) -> Any:
+    def _open(self, name: str, without: str | None = None) -> Any:
         if not (self._folder / name).is_file():
             raise InputError(f"{self._folder} has no {name}; give the folder that fastlife export wrote")
-        return session(self._folder / name, *self._options)
+        return session(self._folder / name, *self._options, without)
 
     @cached_property
     def _decoder(self) -> Any:
+        if "latent" not in self.outputs:
+            raise InputError("this export only recognises images; export a run of method dts to draw them")
         return self._open("decoder.onnx")
 
-    def _batches(self, images: Any) -> Iterator[Array]:
-        for batch in read_all(images, self._format):
-            pixels = np.ascontiguousarray(batch.pixels.transpose(0, 3, 1, 2))
-            yield pixels / np.float32(255) if pixels.dtype == np.uint8 else pixels
+    def _session_without(self, branch: str) -> Any:
+        if not {"latent", "embedding"} <= set(self.outputs):  # there is only one
+            return self._student
+        if branch not in self._branches:
+            self._branches[branch] = self._open("student.onnx", branch)
+        return self._branches[branch]
 
-    def run(self, images: Any) -> dict[str, Array]:
-        """Every output by name: latent, reconstruction, score and, with labels, logits."""
-        names = [output.name for output in self._student.get_outputs()]
-        results = [self._student.run(names, {"image": batch}) for batch in self._batches(images)]
-        return {name: np.concatenate(parts) for name, parts in zip(names, zip(*results, strict=True), strict=True)}
+    def _results(self, images: Any, names: Sequence[str]) -> Iterator[tuple[list[str], list[Array]]]:
+        """Some of the outputs for some of the images, in the images' order."""
+        settings = self.preprocessing
+        side = settings.get("backbone_side")
+        of_student = [name for name in names if side is None or name in STUDENT_OUTPUTS]
+        of_backbone = [name for name in names if name not in of_student]
+        form = Format(settings["size"], settings["channels"], settings.get("bits"), side if of_backbone else None)
+        for batch in read_all(images, form):
+            if of_student:
+                yield of_student, self._session_without("backbone").run(of_student, {"image": _floats(batch.pixels)})
+            if batch.views is not None:
+                for views in np.split(batch.views, range(BACKBONE_BATCH, len(batch), BACKBONE_BATCH)):
+                    yield of_backbone, self._session_without("student").run(of_backbone, {"image": _floats(views)})
+
+    def run(self, images: Any, outputs: Sequence[str] | None = None) -> dict[str, Array]:
+        """The outputs by name, or all of them. A backbone, or the student beside it, runs only if it is asked for."""
+        names = self.outputs if outputs is None else list(outputs)
+        for name in set(names) - set(self.outputs):
+            raise InputError(f"this export has no output {name}; it has {', '.join(self.outputs)}")
+        parts: dict[str, list[Array]] = {name: [] for name in names}
+        for some, results in self._results(images, names):
+            for name, values in zip(some, results, strict=True):
+                parts[name].append(values)
+        return {name: np.concatenate(values) for name, values in parts.items()}
+
+    def _output(self, name: str, images: Any) -> Array:
+        return self.run(images, [name])[name]
 
     def encode(self, images: Any) -> Array:
-        return self.run(images)["latent"]
+        return self._output("latent", images)
 
     def reconstruct(self, images: Any) -> Array:
-        return self.run(images)["reconstruction"]
+        return self._output("reconstruction", images)
+
+    def embed(self, images: Any) -> Array:
+        return self._output("embedding", images)
 
     def score(self, images: Any) -> Array:
-        return self.run(images)["score"]
+        """Above `threshold`, an image is unknown."""
+        return self._output("score", images)
 
-    def predict(self, images: Any) -> list[int | str]:
+    def probabilities(self, images: Any) -> Array:
+        """[n, labels], in the order of `labels`."""
         if not self.labels:
             raise InputError("this student has learnt no labels; learn with labels, and export again")
-        return [self.labels[index] for index in self.run(images)["logits"].argmax(1)]
+        logits = self._output("logits", images)
+        odds = np.exp(logits - logits.max(1, keepdims=True))
+        return odds / odds.sum(1, keepdims=True)
+
+    def predict(self, images: Any) -> list[int | str]:
+        return [self.labels[index] for index in self.probabilities(images).argmax(1)]
 
     def decode(self, latent: Any) -> Array:
         latent, width = np.asarray(latent, np.float32), self._decoder.get_inputs()[0].shape[1]

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from fastlife.cli import demo, learning, measuring, pictures
+from fastlife.cli import changing, demo, inspecting, learn, measuring, pictures, predict
 from fastlife.cli.output import printable
 from fastlife.errors import InputError
 
@@ -18,8 +18,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    demo.demo, learning.learn, learning.check, learning.status, learning.undo, learning.recover,
-    measuring.eval_, measuring.predict,
+    demo.demo, learn.learn, inspecting.check, inspecting.status, inspecting.undo, inspecting.recover,
+    changing.forget, changing.rename, changing.merge,
+    measuring.eval_, predict.predict,
     pictures.sample, pictures.reconstruct, pictures.interpolate, pictures.traverse, pictures.translate,
     measuring.report, measuring.export, measuring.distance, measuring.bench,
 ):  # fmt: skip

@@ -37,7 +37,7 @@ def demo(
     from matplotlib.figure import Figure
 
     from fastlife.data import Images, scenarios
-    from fastlife.evaluation.pictures import grid
+    from fastlife.pictures import grid
     from fastlife_export import Runtime
 
     def tasks(split: str) -> list[Images]:
@@ -47,8 +47,8 @@ def demo(
         return [dataclasses.replace(part, name=name) for name, part in zip(TASKS, parts, strict=True)]
 
     learners = {
-        "with replay": fastlife.create("dts", device=device),
-        "without replay": fastlife.create("finetune", device=device),
+        "with replay": fastlife.create("dts", device=device, backbone="none"),
+        "without replay": fastlife.create("finetune", device=device, backbone="none"),
     }
     kept, tests = learners["with replay"], tasks("test")
     kept.save(run)

@@ -1,7 +1,5 @@
 """Commands that measure a run, or turn it into files for others."""
 
-import csv
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,12 +8,15 @@ from typer import Argument, Option
 import fastlife
 from fastlife.cli import options
 from fastlife.cli.output import answer, destination, progress, table
+from fastlife.cli.tables import results_by_class
 from fastlife.errors import unknown
 
 
 def eval_(
     run: options.Run,
     sources: options.Sources,
+    label_file: options.LabelFile = None,
+    skip_unreadable: options.SkipUnreadable = False,
     frechet: Annotated[
         bool, Option("--frechet", help="Also the Fréchet distances of reconstructions and samples.")
     ] = False,
@@ -26,57 +27,35 @@ def eval_(
     backend: options.Backend = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Measure MSE, PSNR, SSIM and, given labels, accuracy. A source with splits is read at its test split."""
-    learner, results = fastlife.load(run, device=device, backend=backend), []
+    """Measure MSE, PSNR, SSIM and, given labels, accuracy, recall and precision.
+
+    A source with splits is read at its test split.
+    """
+    learner, results = fastlife.load(run, device=device, backend=backend, skip_unreadable=skip_unreadable), []
     with progress() as show:
         for done, source in enumerate(sources):
             show({"event": "busy", "name": "measuring", "done": done, "total": len(sources)})
             results.append(
                 fastlife.evaluation.evaluate(
-                    learner, source, frechet=features if frechet else None, teacher=teacher, expert=expert
+                    learner,
+                    source,
+                    label_file or True,
+                    frechet=features if frechet else None,
+                    teacher=teacher,
+                    expert=expert,
                 )
             )
     flat = [
         r | {f"{key} ({features})": r["frechet"][key] for key in ("reconstructions", "samples") if frechet}
         for r in results
     ]
-    columns = [key for key in dict.fromkeys(key for row in flat for key in row) if key != "frechet"]
-    answer({"sources": results}, as_json, *table(columns, ([row.get(key, "") for key in columns] for row in flat)))
-
-
-def _cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula. A leading apostrophe keeps it text."""
-    risky = (
-        isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) and not re.fullmatch(r"[+-]\d+(\.\d+)?", value)
-    )
-    return f"'{value}" if risky else value
-
-
-def predict(
-    run: options.Run,
-    source: options.Source,
-    output: options.Output = Path("predictions.csv"),
-    teacher: options.Teacher = False,
-    device: options.Device = "auto",
-    backend: options.Backend = "auto",
-    as_json: options.Json = False,
-) -> None:
-    """Write a CSV with each image's name, expert, novelty score and, where labels were learnt, label."""
-    from fastlife import inference
-
-    learner = fastlife.load(run, device=device, backend=backend)
-    rows: list[tuple[Any, ...]] = []
-    novelty = inference.novelty(learner.state)
-    with destination(output, ".csv", ".txt"):
-        for batch in learner.reader.batches(source, split="test"):
-            names = batch.names or range(len(rows), len(rows) + len(batch))
-            scores = [round(score, 4) for score in learner.apply(novelty, batch).tolist()]
-            labels = [learner.predict(batch, teacher)] if learner.labels else []
-            rows += zip(names, learner.predict_expert(batch, teacher), scores, *labels, strict=True)
-        header = ["name", "expert", "score", "label"][: len(rows[0])]
-        with output.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            csv.writer(file).writerows([header, *(map(_cell, row) for row in rows)])
-    answer({"file": str(output), "count": len(rows)}, as_json, f"wrote {len(rows)} rows to {output}")
+    columns = [
+        key
+        for key in dict.fromkeys(key for row in flat for key in row)
+        if key not in ("frechet", "classes", "confusions")
+    ]
+    lines = table(columns, ([row.get(key, "") for key in columns] for row in flat))
+    answer({"sources": results}, as_json, *lines, *(line for result in results for line in results_by_class(result)))
 
 
 def report(
@@ -88,9 +67,7 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Write one self-contained HTML page about the run."""
-    from fastlife.evaluation.report import render
-
-    page = render(fastlife.load(run, device=device), run.resolve().name)
+    page = fastlife.load(run, device=device).report(run.resolve().name)
     with destination(output or run / "report.html", ".html", ".htm") as output:
         output.write_text(page, encoding="utf-8", errors="backslashreplace")
     answer({"file": str(output)}, as_json, f"wrote {output}")
@@ -99,18 +76,18 @@ def report(
 def export(
     run: options.Run,
     out: Annotated[Path, Argument(help="The folder for student.onnx and decoder.onnx.", show_default=False)],
-    int8: Annotated[bool, Option("--int8", help="Quantise, calibrating on replayed images.")] = False,
+    int8: Annotated[bool, Option("--int8", help="Quantise. It needs no real image.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Write the student as ONNX, once ONNX Runtime has agreed with PyTorch."""
     result = fastlife.load(run, device="cpu").export(out, int8)
     rows = [
-        [kind, result[kind]["bytes"] / 1e6, result[kind]["ms_for_64"], result[kind]["mse"]]
+        [kind, result[kind]["bytes"] / 1e6, result[kind]["ms_for_64"], result[kind].get("mse", "")]
         for kind in ("float32", "int8")
         if kind in result
     ]
     lines = [
-        f"wrote student.onnx and decoder.onnx to {out}; float32 is within {result['difference']:.1e} of PyTorch",
+        f"wrote {' and '.join(result['files'])} to {out}; float32 is within {result['difference']:.1e} of PyTorch",
         *table(["student", "MB", "ms for 64 images", "MSE on replay"], rows),
     ]
     if "same_labels" in result.get("int8", ()):
@@ -121,7 +98,9 @@ def export(
 def distance(
     a: options.Source,
     b: options.Source,
-    features: Annotated[str, Option(help=options.FEATURES)] = "appearance",
+    features: Annotated[str, Option(help=f"backbone, accurate, {options.FEATURES}")] = "appearance",
+    bits: options.Bits = None,
+    skip_unreadable: options.SkipUnreadable = False,
     size: options.Size = 32,
     channels: options.Channels = 3,
     device: options.Device = "auto",
@@ -131,19 +110,22 @@ def distance(
     """The Fréchet distance between two sources."""
     from fastlife.devices import choose_device
     from fastlife.features import extractors
+    from fastlife.nn import backbones
     from fastlife.settings import configure
 
     configure(size=size, channels=channels)
-    where, reader, sets = choose_device(device), fastlife.data.Reader(size, channels), []
-    function = extractors.extractor(features, where)
+    where, backbone, sets = choose_device(device), None, []
+    if features in (extractors.BACKBONE, *backbones.NAMED):  # it reads each photo at its own resolution
+        backbone = backbones.from_timm(backbones.NAMED.get(features, backbones.NAMED["small"]), download=True).to(where)
+    extractor = backbone.embed if backbone else extractors.extractor(features, where)
+    reader = fastlife.data.Reader(size, channels, bits, skip_unreadable, backbone.side if backbone else None)
     with progress() as show:
         for source in (a, b):
-            images, parts = reader.read(source), []
-            for start in range(0, len(images), 256):
-                show({"event": "busy", "name": f"features of {source}", "done": start, "total": len(images)})
-                parts.append(extractors.moments(function, images.pixels[start : start + 256], where))
-                parts = [sum(parts[1:], parts[0])]
-            sets += parts
+            total: Any = 0
+            for batch in reader.batches(source):
+                total += extractors.moments(extractor, batch.pixels if batch.views is None else batch.views, where)
+                show({"event": "read", "name": source, "images": total.count})
+            sets.append(total)
     value = float(fastlife.ops.frechet_distance(sets[0], sets[1], backend))
     answer(
         {"distance": value, "features": features, "counts": [m.count for m in sets]},

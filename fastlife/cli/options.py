@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 Run = Annotated[Path, Argument(help="The run folder.", show_default=False)]
-SOURCE = "A folder of images, a .npy or .npz file, a folder of idx files, or a name such as mnist."
+SOURCE = "A folder, zip or tar of images, a .npy or .npz file, a folder of idx files, or a name such as mnist."
 Source = Annotated[str, Argument(help=SOURCE, show_default=False)]
 Sources = Annotated[list[str], Argument(help=SOURCE, show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
@@ -20,4 +20,8 @@ Expert = Annotated[int | None, Option(help="Use this expert alone.")]
 Size = Annotated[int, Option(help="Image side: 32, 64 or 128.")]
 Channels = Annotated[int, Option(help="3 for colour, 1 for grey.")]
 FEATURES = "appearance, pixels, or a timm model such as resnet18@64 or inception_v3.tv_in1k."
-METHODS = "dts, cgkd, gmm, lgaa or cycle-cvae; or a baseline: finetune, reservoir, joint or lts."
+METHODS = "dts, cgkd, gmm, lgaa, cycle-cvae or gaussian; or a baseline: finetune, reservoir, joint or lts."
+LabelFile = Annotated[str | None, Option(metavar="FILE.csv", help="Labels by file name, in place of the source's own.")]
+Bits = Annotated[int | None, Option(min=1, max=16, help="The depth of data that is stored in 16-bit files.")]
+SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Name the files that cannot be read, and go on.")]
+Retraining = Annotated[int | None, Option("--steps", help="Updates for each network that has to be trained again.")]

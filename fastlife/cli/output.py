@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import typer
+
 from fastlife.errors import InputError, writing
 
 
@@ -27,6 +29,15 @@ def destination(path: Path, *suffixes: str) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with writing(path):
         yield path
+
+
+@contextlib.contextmanager
+def reporting_interruption(run: Path, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(f"interrupted; {printable(run)} is intact{advice}", file=sys.stderr)
+        raise typer.Exit(130) from None
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
@@ -70,6 +81,8 @@ def progress(shown: bool = True) -> Iterator[Callable[[dict[str, Any]], None]]:
                 show("step", f"{event['name']}: {event['job']}", event["step"], event["steps"])
             elif event["event"] == "chunk":
                 show("stream", "the stream", event["position"], event["length"])
+            elif event["event"] == "read":
+                show("step", f"reading {event['name']}: {event['images']} images", 0, None)
             elif event["event"] == "busy":
                 show("step", event["name"], event.get("done", 0), event.get("total"))
 

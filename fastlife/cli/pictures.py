@@ -9,7 +9,7 @@ from typer import Argument, Option
 import fastlife
 from fastlife.cli import options
 from fastlife.cli.output import answer, destination
-from fastlife.errors import InputError
+from fastlife.errors import InputError, writing
 
 if TYPE_CHECKING:
     from fastlife.data import Images
@@ -28,6 +28,45 @@ def _first(learner: "Learner", source: str, count: int) -> "Images":
     return join(parts)[:count]
 
 
+def _spread(learner: "Learner", source: str, count: int) -> "Images":
+    """Evenly spaced through the whole source, in constant memory."""
+    import numpy as np
+
+    from fastlife.data.images import join
+
+    kept: list[Images] = []
+    seen, stride = 0, 1
+    for batch in learner.reader.batches(source, split="test"):
+        kept.append(batch[np.flatnonzero((seen + np.arange(len(batch))) % stride == 0)])
+        seen += len(batch)
+        while sum(map(len, kept)) > 16 * count:
+            kept, stride = [join(kept)[::2]], 2 * stride
+    images = join(kept)
+    return images[np.linspace(0, len(images) - 1, min(count, len(images))).round().astype(int)]
+
+
+def _write_files(
+    learner: "Learner", folder: Path, count: int, expert: int | None, label: str | None, teacher: bool, seed: int
+) -> None:
+    """A data set, with the same number of images for each label."""
+    from fastlife import sampling
+    from fastlife.pictures import save_data_set
+
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not empty; name a new folder for the files")
+    labels: list[Any] = [label] if label is not None else sampling.drawable_labels(learner.state, expert) or [None]
+    shares = [count // len(labels) + (number < count % len(labels)) for number in range(len(labels))]
+    parts = [
+        (own, min(1024, share - done))
+        for own, share in zip(labels, shares, strict=True)
+        for done in range(0, share, 1024)
+    ]
+    with writing(folder):
+        save_data_set(
+            folder, ((own, learner.sample(size, expert, own, teacher, seed + i)) for i, (own, size) in enumerate(parts))
+        )
+
+
 def _spare(output: Path, *sources: str | None) -> None:
     """Refuses to write over an image of the sources."""
     from fastlife.data.files import image_files
@@ -41,7 +80,7 @@ def _spare(output: Path, *sources: str | None) -> None:
 
 
 def _write(output: Path, as_json: bool, layout: str, *arguments: Any) -> None:
-    from fastlife.evaluation import pictures
+    from fastlife import pictures
 
     with destination(output, ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"):
         getattr(pictures, layout)(*arguments).save(output)
@@ -51,7 +90,8 @@ def _write(output: Path, as_json: bool, layout: str, *arguments: Any) -> None:
 def sample(
     run: options.Run,
     output: options.Output = Path("samples.png"),
-    count: options.Count = 64,
+    count: Annotated[int, Option("--count", "-n", min=1, max=10**6, help="How many images.")] = 64,
+    files: Annotated[Path | None, Option(metavar="FOLDER", help="Write one file an image, in class folders.")] = None,
     expert: options.Expert = None,
     label: Annotated[str | None, Option(help="Draw this class alone.")] = None,
     teacher: options.Teacher = False,
@@ -62,6 +102,12 @@ def sample(
 ) -> None:
     """Draw new images."""
     learner = fastlife.load(run, device=device)
+    if files is not None and not common:
+        _write_files(learner, files, count, expert, label, teacher, seed)
+        answer({"folder": str(files), "count": count}, as_json, f"wrote {count} images to {files}")
+        return
+    if files is not None or count > 4096:
+        raise InputError("one picture holds at most 4096 images, and --files takes any number, but not --common")
     images = learner.common_content(count, seed) if common else learner.sample(count, expert, label, teacher, seed)
     _write(output, as_json, "grid", images, math.ceil(math.sqrt(count)))
 
@@ -72,13 +118,14 @@ def reconstruct(
     output: options.Output = Path("reconstructions.png"),
     count: options.Count = 24,
     teacher: options.Teacher = False,
+    skip_unreadable: options.SkipUnreadable = False,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Draw the first images of SOURCE above their reconstructions."""
+    """Draw a spread of the images of SOURCE above their reconstructions."""
     _spare(output, source)
-    learner = fastlife.load(run, device=device)
-    images = _first(learner, source, count)
+    learner = fastlife.load(run, device=device, skip_unreadable=skip_unreadable)
+    images = _spread(learner, source, count)
     _write(output, as_json, "in_pairs", learner.preprocess(images), learner.reconstruct(images, teacher))
 
 
@@ -89,12 +136,13 @@ def interpolate(
     output: options.Output = Path("interpolation.png"),
     count: Annotated[int, Option("--count", "-n", min=1, max=64, help="How many rows.")] = 6,
     steps: options.Frames = 10,
+    skip_unreadable: options.SkipUnreadable = False,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Draw paths through the latent space from one image to another."""
     _spare(output, source, other)
-    learner = fastlife.load(run, device=device)
+    learner = fastlife.load(run, device=device, skip_unreadable=skip_unreadable)
     images = _first(learner, source, count if other else 2 * count)
     if not other and len(images) < 2:
         raise InputError(f"{source} has one image; name a second source")
@@ -124,11 +172,12 @@ def translate(
     output: options.Output = Path("translations.png"),
     count: options.Count = 24,
     expert: options.Expert = None,
+    skip_unreadable: options.SkipUnreadable = False,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Draw the first images of SOURCE above their translations, for a gmm run that learnt --targets."""
     _spare(output, source)
-    learner = fastlife.load(run, device=device)
+    learner = fastlife.load(run, device=device, skip_unreadable=skip_unreadable)
     images = _first(learner, source, count)
     _write(output, as_json, "in_pairs", learner.preprocess(images), learner.translate(images, expert))

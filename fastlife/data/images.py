@@ -26,6 +26,7 @@ class Images:
     name: str = "images"
     views: Array | None = None  # uint8 [n, view, view, 3]: the same pictures at a backbone's size
     features: Array | None = None  # [n, d]
+    side: int = 0  # in a batch from a reader: the longest that any picture had
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -44,6 +45,7 @@ class Images:
             name=self.name,
             views=take(self.views),
             features=take(self.features),
+            side=self.side,
         )
 
     def sample(self, count: int, seed: int = 0) -> "Images":

@@ -62,6 +62,7 @@ def _parts(batches: Iterable[Batch], labels: Any = None, names: Any = None, feat
             labels=None if labels is None else labels[rows],
             names=None if names is None else names[rows],
             views=batch.views,
+            side=batch.side,
             features=None if features is None else features[rows],
         )
         yield Part(images, batch.peak, batch.failures)

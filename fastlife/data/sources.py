@@ -52,11 +52,9 @@ class Reader:
 
         `labels` is a sequence, a mapping by file name, the path of a label file, or True for the source's own.
         """
-        if targets is not None and (is_shuffled(source) or is_shuffled(targets)):
-            raise InputError("a shuffled DataLoader would pair images with the wrong targets; give its dataset")
         without_views = replace(self, view=None)
         images = join(without_views.batches(source, labels, split), name or name_of(source))
-        return images if targets is None else self._paired(images, self.read(targets, None, split))
+        return images if targets is None else self.paired(images, source, targets, split)
 
     def batches(
         self, source: Source, labels: Any = None, split: str = "train", optional: bool = False
@@ -107,6 +105,12 @@ class Reader:
             raise unreadable(failures, ", or give --skip-unreadable")
         if failures and not any_read:
             raise unreadable(failures)
+
+    def paired(self, images: Images, source: Source, targets: Source, split: str = "train") -> Images:
+        """`images`, which were read from `source`, with their targets."""
+        if is_shuffled(source) or is_shuffled(targets):
+            raise InputError("a shuffled DataLoader would pair images with the wrong targets; give its dataset")
+        return self._paired(images, self.read(targets, None, split))
 
     def _paired(self, images: Images, targets: Images) -> Images:
         """Files pair by name, whatever their extensions; arrays pair by position."""

@@ -19,6 +19,7 @@ class Graph:
         self.opset = opset
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
+        self.includes = False  # whether it holds another model
         self.scope = "glue"  # begins each node's name; only those in the scope "layer" are quantised
 
     def __call__(self, kind: str, *inputs: Operand, name: str = "", **attributes: Any) -> str:
@@ -38,17 +39,30 @@ class Graph:
             return self(kind, x, axes=[axis], keepdims=int(keep))
         return self(kind, x, [axis], keepdims=int(keep))
 
-    def include(self, model: ModelProto, x: str) -> str:
-        """Adds a whole model of one input and one output. Its products with weights are in the scope "layer"."""
+    def named_constant(self, name: str, value: Array) -> str:
+        self.constants.append(numpy_helper.from_array(value, name))
+        return name
+
+    def include(self, model: ModelProto, x: str) -> list[str]:
+        """Adds a whole model of one input, and returns its outputs.
+
+        Its products with weights go in the scope "layer", and so does what lies directly between its convolutions.
+        """
         graph = onnx.compose.add_prefix(model, f"part{len(self.nodes)}/").graph
         self("Identity", x, name=graph.input[0].name)
         weights = {constant.name for constant in graph.initializer}
+        convolved: set[str] = set()
         for node in graph.node:
-            if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") and node.input[1] in weights:
+            weighted = node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") and node.input[1] in weights
+            between = node.op_type in ("Relu", "Add") and convolved.issuperset(node.input)
+            if weighted or between:
                 node.name = f"layer/{node.name}"
+            if between or node.op_type.startswith("Conv"):
+                convolved.add(node.output[0])
+        self.includes = True
         self.nodes += graph.node
         self.constants += graph.initializer
-        return str(graph.output[0].name)
+        return [output.name for output in graph.output]
 
     def model(
         self,

@@ -5,6 +5,7 @@ and the few operations between them are translated here. A module with any other
 """
 
 import contextlib
+import contextvars
 import io
 import logging
 import operator
@@ -29,7 +30,7 @@ LARGE_CONSTANT = 10_000  # values
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """The exporter reports on its progress, and on libraries that are not needed."""
     previous = logging.root.manager.disable
     logging.disable(logging.ERROR)
@@ -40,23 +41,38 @@ def _quietly() -> Iterator[None]:
         logging.disable(previous)
 
 
-def by_torch(module: nn.Module, x: Tensor, **names: list[str]) -> onnx.ModelProto:
-    """With any batch size."""
+_exported: contextvars.ContextVar[dict[nn.Module, onnx.ModelProto]] = contextvars.ContextVar("exported")
+
+
+@contextlib.contextmanager
+def remembering() -> Iterator[None]:
+    """Inside, no module goes through torch.onnx.export twice."""
+    token = _exported.set({})
     try:
-        with _quietly():
+        yield
+    finally:
+        _exported.reset(token)
+
+
+def by_torch(module: nn.Module, x: Tensor) -> onnx.ModelProto:
+    """With any batch size."""
+    exported = _exported.get({})
+    if module in exported:
+        return exported[module]
+    try:
+        with quietly():
             program = torch.onnx.export(
                 module,
                 (x[:2].contiguous(),),
                 dynamic_shapes=[{0: torch.export.Dim("batch")}],
                 opset_version=EXPORTER_OPSET,
                 verbose=False,
-                **names,  # type: ignore[arg-type]
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(f"torch.onnx.export cannot write one of the networks: {cause}") from error
     assert program is not None
-    return program.model_proto
+    return exported.setdefault(module, program.model_proto)
 
 
 def _slice(g: Graph, x: str, index: tuple[slice, ...]) -> str:
@@ -91,6 +107,11 @@ OPERATIONS: dict[Any, Callable[..., str]] = {
     torch.cat: lambda g, parts, axis: g("Concat", *parts, axis=axis),
     "abs": _node("Abs"),
     "sqrt": _node("Sqrt"),
+    "float": _node("Identity"),
+    "to": lambda g, x, dtype: x,  # everything here is float32
+    "exp": _node("Exp"),
+    "minimum": _node("Min"),
+    "amax": lambda g, x, axis: g.reduce("ReduceMax", x, axis),
     "amin": lambda g, x, axis: g.reduce("ReduceMin", x, axis),
     "expand": lambda g, x, *shape: g("Expand", x, [max(1, size) for size in shape]),
     "flatten": lambda g, x, axis: g("Flatten", x, axis=axis),
@@ -139,7 +160,7 @@ class _Writer(fx.Interpreter):
         if twins := [own for own in self.names if (own.op, own.target, own.args) == (node.op, node.target, node.args)]:
             return self.names[twins[0]]
         if not is_plain(network.layers, x):
-            return self.g.include(by_torch(network.layers, x), self.names[source])
+            return self.g.include(by_torch(network.layers, x), self.names[source])[0]
         whole, count = plan(network.layers, x), _means_only(node)
         shortened = layers.first_outputs(whole, count) if count else None
         return layers.write(self.g, self.names[source], shortened or whole, x.ndim == 2)
@@ -175,8 +196,8 @@ def _traced(module: nn.Module) -> fx.Graph | None:
     return traced
 
 
-class _Layers(nn.Module):
-    """A network as torch.onnx.export can read it."""
+class _Outputs(nn.Module):
+    """A module's dict of outputs as a tuple."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -186,31 +207,27 @@ class _Layers(nn.Module):
         return tuple(self.module(x).values())
 
 
-@torch.no_grad()
-def to_onnx(
-    module: nn.Module, source: str, x: Tensor, metadata: Mapping[str, Any], compact: bool = False
-) -> onnx.ModelProto:
-    """`module` maps x, the input named `source`, to a dict of outputs, and its networks are on the reference backend.
+def write(g: Graph, module: nn.Module, source: str, x: Tensor, compact: bool) -> dict[str, Any]:
+    """Adds the module's outputs, a dict, to the graph under their names. Returns the shape of one sample of each.
 
-    With `compact`, large constants outside the networks are stored as float16.
+    x is an example of the value `source`. The module's networks are on the reference backend. With `compact`, large
+    constants outside the networks are stored as float16.
     """
-    traced = _traced(module)
-    if traced is None:
-        outputs = module(x)
+    if traced := _traced(module):
+        writer = _Writer(module, traced, g, source, compact)
+        writer.run(x)
+        return writer.outputs
+    outputs = module(x)
+    for name, value in zip(outputs, g.include(by_torch(_Outputs(module), x), source), strict=True):
+        g("Identity", value, name=name)
+    return {name: y.shape[1:] for name, y in outputs.items()}
+
+
+def to_onnx(module: nn.Module, source: str, x: Tensor, metadata: Mapping[str, Any], compact: bool) -> onnx.ModelProto:
+    """In the oldest opset that will do."""
+    g = Graph()
+    outputs = write(g, module, source, x, compact)
+    if g.includes:
         g = Graph(EXPORTER_OPSET)
-        whole = by_torch(_Layers(module), x, input_names=[source], output_names=list(outputs)).graph
-        g.nodes, g.constants = list(whole.node), list(whole.initializer)
-        return g.model({source: x.shape[1:]}, {name: y.shape[1:] for name, y in outputs.items()}, metadata)
-    inputs: dict[Network, Tensor] = {}
-    hooks = [
-        network.register_forward_pre_hook(lambda own, arguments: inputs.update({own: arguments[0]}))
-        for network in module.modules()
-        if isinstance(network, Network)
-    ]
-    module(x)
-    for hook in hooks:
-        hook.remove()
-    plain = all(is_plain(network.layers, own) for network, own in inputs.items())
-    writer = _Writer(module, traced, Graph() if plain else Graph(EXPORTER_OPSET), source, compact)
-    writer.run(x)
-    return writer.g.model({source: x.shape[1:]}, writer.outputs, metadata)
+        write(g, module, source, x, compact)
+    return g.model({source: x.shape[1:]}, outputs, metadata)

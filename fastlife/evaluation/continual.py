@@ -11,6 +11,7 @@ from fastlife.errors import InputError
 from fastlife.evaluation.metrics import evaluate
 from fastlife.learner import Learner
 from fastlife.learning import Request, learn_task
+from fastlife.reading import Reading, shared
 from fastlife.training.vae import reconstruction_error
 
 
@@ -60,5 +61,9 @@ def transfer_curve(learner: Learner, source: Source, labels: Any = None, steps: 
         if "mse" in event.get("losses", ()):
             curve.append(event["losses"]["mse"])
 
-    learn_task(learner.state, learner.reader.read(source, labels), Request(steps, callbacks=[note], report_every=1))
+    learn_task(
+        learner.state,
+        shared(Reading(learner.state).task(source, labels)),
+        Request(steps, callbacks=[note], report_every=1),
+    )
     return curve

@@ -1,20 +1,26 @@
 """Reconstruction quality, accuracy and Fréchet distances on one source."""
 
+import logging
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastlife import inference
+from fastlife.data import Images, reconciled
 from fastlife.data.sources import Source, name_of
 from fastlife.data.tensors import tensors
+from fastlife.evaluation.classes import by_class
 from fastlife.features import extractors
 from fastlife.learner import Learner
 from fastlife.ops import Moments, frechet_distance
 from fastlife.state import evaluating
 from fastlife.training.vae import reconstruction_error
+from fastlife.types import Label
 
 WINDOW = 7
+log = logging.getLogger("fastlife")
 
 
 def psnr(error: Tensor, values: int) -> Tensor:
@@ -35,6 +41,55 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
     return (similarity / ((each + 0.01**2) * (unbiased * (squares - each) + 0.03**2))).mean((1, 2, 3)).float()
 
 
+class _Quality:
+    """Of reconstructions and, with an extractor, of samples."""
+
+    def __init__(self, learner: Learner, frechet: str | None, teacher: bool, expert: int | None) -> None:
+        self.learner, self.frechet, self.teacher, self.expert = learner, frechet, teacher, expert
+        self.reconstruct = inference.reconstructor(learner.state, teacher, expert)
+        self.extractor = None if frechet is None else learner.state.extractors[frechet]
+        self.sums, self.count = torch.zeros(3, dtype=torch.float64), 0
+        self.moments: dict[str, Moments] = {}
+
+    def _add_features(self, kind: str, images: Tensor) -> None:
+        if self.extractor:
+            found = Moments.of(extractors.extract(self.extractor, images.to(self.learner.device)))
+            self.moments[kind] = self.moments[kind] + found if kind in self.moments else found
+
+    def add(self, batch: Images) -> None:
+        for x in tensors(batch.pixels, self.learner.device, 2**18):
+            y = self.reconstruct(x)
+            error = reconstruction_error(y, x)
+            self.sums += torch.stack([error, psnr(error, x[0].numel()), ssim(x, y)]).sum(1).cpu()
+            self._add_features("real", x)
+            self._add_features("reconstructions", y)
+        self.count += len(batch)
+        if self.extractor:
+            self._add_features("samples", self.learner.sample(len(batch), self.expert, None, self.teacher, self.count))
+
+    def result(self) -> dict[str, Any]:
+        result: dict[str, Any] = dict(zip(("mse", "psnr", "ssim"), (self.sums / self.count).tolist(), strict=True))
+        if self.extractor:
+            kinds = "reconstructions", "samples"
+            distances = {kind: float(frechet_distance(self.moments["real"], self.moments[kind])) for kind in kinds}
+            result["frechet"] = {"features": self.frechet} | distances
+        return result
+
+
+def _explain_labels(learner: Learner, name: str, truths: set[str]) -> None:
+    """Says why there is no accuracy, or why it cannot be high."""
+    strange = sorted(truths - set(map(str, learner.labels)))
+    if learner.labels and not truths:
+        log.warning(
+            "%s has no labels, so it has no accuracy; give the folder that holds the class folders, or a label file",
+            name,
+        )
+    elif strange:
+        log.warning(
+            "%s has labels that the run has not learnt, which count as wrong: %s", name, ", ".join(strange[:20])
+        )
+
+
 def evaluate(
     learner: Learner,
     source: Source,
@@ -49,40 +104,26 @@ def evaluate(
     With `teacher` or `expert`, a teacher of VAE experts answers in place of the student.
     """
     learner.state.require_learnt()
-    reconstruct = inference.reconstructor(learner.state, teacher, expert)
-    function = None if frechet is None else learner.state.extractors[frechet]
-    sums, count, hits, labelled = torch.zeros(3, dtype=torch.float64), 0, 0, 0
-    moments: dict[str, Moments] = {}
+    draws = learner.state.parts.generative or frechet is not None
+    quality = _Quality(learner, frechet, teacher, expert) if draws else None
+    pairs: Counter[tuple[Label, Label]] = Counter()
+    spelling: dict[Label | None, Label | None] = {None: None}
+    count, batches = 0, learner.reading.batches if learner.labels else learner.reader.batches
     with evaluating():
-        for batch in learner.reader.batches(source, labels if learner.labels else None, "test", optional=True):
-            outputs = []
-            for x in tensors(batch.pixels, learner.device, 2**18):
-                y = reconstruct(x)
-                outputs += [y.cpu()] if function else []
-                error = reconstruction_error(y, x)
-                sums += torch.stack([error, psnr(error, x[0].numel()), ssim(x, y)]).sum(1).cpu()
+        for batch in batches(source, labels if learner.labels else None, "test", True):
             count += len(batch)
-            if function:
-                drawn = learner.sample(len(batch), expert, teacher=teacher, seed=count)
-                for key, images in (
-                    ("real", batch.pixels),
-                    ("reconstructions", torch.cat(outputs)),
-                    ("samples", drawn),
-                ):
-                    pixels = images.permute(0, 2, 3, 1).numpy() if isinstance(images, Tensor) else images
-                    found = extractors.moments(function, pixels, learner.device)
-                    moments[key] = moments[key] + found if key in moments else found
+            if quality:
+                quality.add(batch)
             if batch.labels is not None:
-                pairs = zip(batch.labels, learner.predict(batch, teacher, expert), strict=True)
-                correct = [str(label) == str(guess) for label, guess in pairs if label is not None]
-                hits, labelled = hits + sum(correct), labelled + len(correct)
-    result: dict[str, Any] = {"name": name_of(source), "count": count}
-    result |= zip(("mse", "psnr", "ssim"), (sums / count).tolist(), strict=True)
-    if labelled:
-        result["accuracy"] = hits / labelled
-    if function:
-        real = moments.pop("real")
-        result["frechet"] = {"features": frechet} | {
-            key: float(frechet_distance(real, m)) for key, m in moments.items()
-        }
-    return result
+                spelling |= {
+                    label: reconciled(learner.labels, [label])[0] for label in set(batch.labels) - spelling.keys()
+                }
+                truths, guesses = (spelling[label] for label in batch.labels), learner.predict(batch, teacher, expert)
+                pairs.update((truth, guess) for truth, guess in zip(truths, guesses, strict=True) if truth is not None)
+    if labels is not None:
+        _explain_labels(learner, name_of(source), {str(truth) for truth, _ in pairs})
+    return (
+        {"name": name_of(source), "count": count}
+        | (quality.result() if quality else {})
+        | (by_class(pairs) if pairs else {})
+    )

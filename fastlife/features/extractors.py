@@ -10,12 +10,13 @@ from fastlife.data.tensors import tensors
 from fastlife.errors import InputError
 from fastlife.features.appearance import appearance
 from fastlife.nn import pretrained
+from fastlife.nn.backbones import OWN_MODULE
 from fastlife.ops import Moments
 from fastlife.precision import full_precision
 from fastlife.types import Array
 
 Extractor = Callable[[Tensor], Tensor]
-OWN_MODULE = "module"  # what a run records in place of the user's extractor
+BACKBONE = "backbone"  # the run's own
 
 
 def pooled(images: Tensor) -> Tensor:
@@ -27,7 +28,7 @@ BUILT_IN = {"appearance": appearance, "pixels": pooled}
 
 def pinned(name: str) -> str:
     """A name that means the same features whichever timm is installed."""
-    return name if name in (*BUILT_IN, OWN_MODULE) else pretrained.pinned(name)
+    return name if name in (*BUILT_IN, OWN_MODULE, BACKBONE) else pretrained.pinned(name)
 
 
 def extractor(features: str | Extractor, device: torch.device) -> Extractor:
@@ -38,6 +39,8 @@ def extractor(features: str | Extractor, device: torch.device) -> Extractor:
         raise InputError(
             "this run compares images with your own module; open it with fastlife.load(run, features=module)"
         )
+    if features == BACKBONE:
+        raise InputError("this run has no backbone to take features from; choose a backbone, or other features")
     if isinstance(features, str):
         return BUILT_IN.get(features) or pretrained.extractor(features, device)
     return features

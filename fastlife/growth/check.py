@@ -63,6 +63,7 @@ class Check:
     memories: Memories
     replay: Replay
     extractors: extractors.Extractors
+    embeddings: Array | None = None  # the backbone's features of the same images, at their own resolution
 
     def __post_init__(self) -> None:
         self.domains = self.memories.domains
@@ -71,6 +72,8 @@ class Check:
 
     def _sample(self, features: str) -> Sample:
         """Each rank extracts its share of the images, and all merge the shares in the same order."""
+        if features == extractors.BACKBONE and self.embeddings is not None:
+            return Sample(Moments.of(self.embeddings[::2]), Moments.of(self.embeddings[1::2]))
         halves = []
         for half in (self.pixels[::2], self.pixels[1::2]):
             mine = half[distributed.rank() :: distributed.world()]

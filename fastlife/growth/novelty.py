@@ -9,10 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fastlife.features.appearance import APPEARANCE, appearance
+from fastlife.features.appearance import appearance
 from fastlife.ops import Moments
 
 RIDGE = 1e-3
+THRESHOLD = 1.5  # the score above which an image is unknown
 
 
 class Novelty(nn.Module):
@@ -28,14 +29,12 @@ class Novelty(nn.Module):
         expected = (values / (values + RIDGE)).sum(1).clamp(min=1)  # the squared distance of the domain's own images
         whitening = vectors * ((values + RIDGE) * expected[:, None]).rsqrt()[:, None]
         self.register_buffer("mean", torch.stack([moments.mean for moments in signatures]).float())
-        self.register_buffer("whitening", whitening.float().view(-1, APPEARANCE, APPEARANCE))
+        self.register_buffer("whitening", whitening)  # in float64, since float32 products may be TF32
 
     def distances(self, images: Tensor) -> Tensor:
         """[domains, n]."""
         centred = appearance(images) - self.mean[:, None]
-        if self.whitening.is_cuda:  # where float32 products may be TF32
-            return (centred.double() @ self.whitening.double()).norm(dim=2).float()
-        return (centred @ self.whitening).norm(dim=2)
+        return (centred.to(self.whitening.dtype) @ self.whitening).norm(dim=2).float()
 
     def forward(self, images: Tensor) -> Tensor:
         return self.distances(images).amin(0)

@@ -1,7 +1,8 @@
 """What a memory holds, whatever its kind: its id, its domains with their tasks and signatures, and its clusters."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,6 +84,22 @@ class Contents(Trainable):
         self.add(other.clusters, codes, other.centres)
         self.latents[-len(other.clusters) :] = other.latents
         self.domains += other.domains
+
+    def drop_clusters(self, goes: Callable[[Cluster], bool]) -> None:
+        """A domain goes too, once it has nothing left to draw."""
+        drawable = {cluster.domain for cluster in self.clusters if not cluster.rare and not goes(cluster)}
+        kept = [cluster.domain in drawable and not goes(cluster) for cluster in self.clusters]
+        self.clusters = list(itertools.compress(self.clusters, kept))
+        self.codes, self.centres, self.latents = self.codes[kept], self.centres[kept], self.latents[kept]
+        self.domains = [domain for domain in self.domains if domain.id in drawable]
+
+    def renumber(self, offset: int, cluster_offset: int) -> None:
+        self.id += offset
+        for domain in self.domains:
+            domain.id += offset
+        for cluster in self.clusters:
+            cluster.id += cluster_offset
+            cluster.domain += offset
 
     def describe(self) -> dict[str, Any]:
         counts = [{name: moments.count for name, moments in domain.signature.items()} for domain in self.domains]

@@ -1,6 +1,6 @@
 """A VAE expert: one component of GMM's mixture (thesis section 4.2)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,13 +15,12 @@ from fastlife.memories.protocol import Memory
 from fastlife.nn import Network, Networks
 from fastlife.nn.codes import CODE, generator_input
 from fastlife.nn.gaussian import Gaussian, fixed_layer
+from fastlife.nn.network import Function
 from fastlife.replay.batches import Batches
 from fastlife.replay.table import Batch, Table
 from fastlife.training.adam import Adam
 from fastlife.training.objective import Losses, Objective
 from fastlife.training.vae import Posterior, WeightedDivergence, reconstruction_error
-
-Function = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ def experience_replay(state: State, task: Task, trainer: Trainer) -> None:
     memory.offer(torch.as_tensor(task.images.pixels)[indices], rehearsal.table.id[rows])
     reservoir.trim(reservoir.reservoirs(list(state.memories)), state.config.of(reservoir.ReservoirSettings).reservoir)
 
-    review(state, memory, rehearsal, task.log)
+    review(state, memory, rehearsal, task)
     refit_other_priors(state, memory, task)
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from fastlife.config import number
@@ -54,7 +55,7 @@ def cgkd(state: State, task: Task, trainer: Trainer) -> None:
     freeze(state, expert, batches)
     trainer.fit("classifier", classifier_objective(state, rehearsal), schedule=schedule)
 
-    review(state, expert, rehearsal, task.log)
+    review(state, expert, rehearsal, task)
     prune(state, expert, task.steps, trainer)  # algorithm 8, eqs. 6.7 to 6.9
     refit_other_priors(state, expert, task)
 
@@ -64,6 +65,8 @@ def _chunks(state: State, stream: Iterable[Images]) -> Iterable[Chunk]:
     settings = state.config.of(RuleSettings)
 
     def features(images: Images) -> Tensor:
+        if settings.features == extractors.BACKBONE and images.features is not None:
+            return torch.from_numpy(images.features)
         return extractors.rows(state.extractors[settings.features], images.pixels, state.device)
 
     threshold = settings.threshold if state.rule.keeps_features else None
@@ -98,4 +101,5 @@ METHOD = Method(
     settings=CgkdSettings,
     check=_check,
     chunks=_chunks,
+    takes_backbone=True,
 )  # fmt: skip

@@ -48,7 +48,7 @@ def cycle_cvae(state: State, task: Task, trainer: Trainer) -> None:
         _remember(student, memory, rehearsal, rehearsal.data.for_generators)
     trainer.fit("classifier", classifier_objective(state, rehearsal))
 
-    review(state, memory, rehearsal, task.log)
+    review(state, memory, rehearsal, task)
     refit_other_priors(state, memory, task)
 
 

@@ -27,7 +27,7 @@ def dts(state: State, task: Task, trainer: Trainer) -> None:
     freeze(state, expert, batches)
     trainer.fit("classifier", classifier_objective(state, rehearsal))  # eq. 5.16
 
-    review(state, expert, rehearsal, task.log)
+    review(state, expert, rehearsal, task)
     prune(state, expert, task.steps, trainer)
     refit_other_priors(state, expert, task)
 
@@ -36,4 +36,5 @@ METHOD = Method(
     dts,
     paper=THESIS_TEACHER
     | {"rule": "kfd", "prior": "index", "decoder_sees_expert": True, "decoder_sees_label": True, "gumbel": True},
+    takes_backbone=True,
 )

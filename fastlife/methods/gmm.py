@@ -45,7 +45,7 @@ def gmm(state: State, task: Task, trainer: Trainer) -> None:
     if paired:
         trainer.fit("translator", _translator_objective(state, component, task, rehearsal))  # eq. 4.7
 
-    review(state, component, rehearsal, task.log)
+    review(state, component, rehearsal, task)
     prune(state, component, task.steps, trainer)
     refit_other_priors(state, component, task)
 
@@ -76,4 +76,5 @@ METHOD = Method(
     defaults={"expert": "vae", "solvers": True, "expert_learning_rate": 2e-3},
     paper=THESIS | {"rule": "elbo", "shared_trunk": True},
     translates=True,
+    takes_backbone=True,
 )

@@ -57,7 +57,7 @@ def lgaa(state: State, task: Task, trainer: Trainer) -> None:
         remember_standard_normal(student, rehearsal.table, memory.contents.id)
     trainer.fit("classifier", classifier_objective(state, rehearsal, trained=semi_supervised))  # eq. 3.11
 
-    review(state, memory, rehearsal, task.log)
+    review(state, memory, rehearsal, task)
     refit_other_priors(state, memory, task)
 
 

@@ -35,3 +35,4 @@ class Method:
     chunks: Callable[[State, Iterable[Images]], Iterable[Chunk]] | None = None  # cuts a stream into its tasks
     needs_labels: bool = False  # on every image
     translates: bool = False
+    takes_backbone: bool = False  # unless the user says otherwise

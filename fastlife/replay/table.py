@@ -1,7 +1,7 @@
 """Clusters, and the table through which a step finds an image's expert, label and code."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -27,6 +27,7 @@ class Cluster:
     images: int = 0  # that have had its label
     withheld: bool = False  # from replay, until a task brings its label again
     rare: bool = False
+    tasks: list[str] = field(default_factory=list)  # the names of those that it has images of
 
 
 class Batch(NamedTuple):

@@ -14,14 +14,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastlife.errors import InputError, writing
+from fastlife.runs import outputs
 from fastlife.runs.migrations import migrated, migrated_tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = 3
-MANIFEST, LOCK, LOG, NOTICE = "run.json", ".lock", "log.jsonl", ".learning"
-_OURS = re.compile(r"(state|progress)-[0-9a-f]{16}\.safetensors|\.partial")
+MANIFEST, LOCK, NOTICE, READING = "run.json", ".lock", ".learning", ".reading-"
+PARTS = "parts/"  # the tensors named parts/NAME/... have a file for each NAME, which states share
+_OURS = re.compile(r"(state|progress|part)-[0-9a-f]{16}\.safetensors|\.partial")
 Json = dict[str, Any]
 
 
@@ -41,6 +43,11 @@ def _sync_folder(path: Path) -> None:
     except OSError as error:
         if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
             raise
+
+
+def _files(entry: Json) -> list[Json]:
+    """A state's own, and its parts'."""
+    return [entry, *entry.get("parts", {}).values()]
 
 
 class RunFolder:
@@ -77,9 +84,9 @@ class RunFolder:
         return migrated(body)
 
     def origin(self) -> str | None:
-        """What identifies the current state, if there is one that has learnt anything."""
+        """What identifies the current state, if there is one that has ever learnt anything."""
         current = self.manifest()["current"] if self.exists() else None
-        return current["sha256"] if current and current["learner"]["tasks"] else None
+        return current["sha256"] if current and current["learner"]["revision"] else None
 
     def contents(self, entry: Json) -> bytes:
         file = self.path / Path(entry["file"]).name
@@ -92,7 +99,8 @@ class RunFolder:
 
     def is_whole(self, entry: Json) -> bool:
         try:
-            self.contents(entry)
+            for own in _files(entry):
+                self.contents(own)
         except InputError:
             return False
         return True
@@ -102,12 +110,12 @@ class RunFolder:
 
         return load(self.contents(entry))
 
-    def verified(self) -> tuple[Json, bytes]:
-        """The manifest, and the contents of its current state."""
+    def verified(self) -> tuple[Json, list[bytes]]:
+        """The manifest, and the contents of its current state's files."""
         while True:
             manifest = self.manifest()
             try:
-                return manifest, self.contents(manifest["current"])
+                return manifest, [self.contents(entry) for entry in _files(manifest["current"])]
             except (InputError, FileNotFoundError):
                 if self.manifest()["current"] == manifest["current"]:  # otherwise a writer moved on meanwhile
                     raise
@@ -116,22 +124,33 @@ class RunFolder:
         """The current state's description, tensors and origin."""
         from safetensors.torch import load
 
-        manifest, data = self.verified()
-        return (
-            manifest["current"]["learner"],
-            migrated_tensors(manifest["current"], load(data)),
-            manifest["current"]["sha256"],
-        )
+        manifest, (own, *parts) = self.verified()
+        current = manifest["current"]
+        tensors = migrated_tensors(current, load(own))
+        for name, data in zip(current.get("parts", {}), parts, strict=True):
+            tensors |= {f"{PARTS}{name}/{key}": tensor for key, tensor in load(data).items()}
+        return current["learner"], tensors, current["sha256"]
+
+    def require_free(self) -> None:
+        if self.path.exists() and not (self.path.is_dir() and all(map(self._leftover, self.path.iterdir()))):
+            raise InputError(f"{self.path} exists and is not a fastlife run; name a new or empty folder")
+
+    def strangers(self) -> list[Path]:
+        """The files in the folder that are not the run's own."""
+        files = (file for file in sorted(self.path.rglob("[!.]*")) if file.is_file())
+        return [file for file in files if not _OURS.fullmatch(file.name) and file.name not in (MANIFEST, outputs.LOG)]
 
     @contextlib.contextmanager
     def locked(self, create: bool = False) -> Iterator["RunFolder"]:
         """Writing needs this. The folder must be a run or, with `create`, new or empty."""
         if self.exists() or not create:
             self.manifest()
-        elif self.path.exists() and not (self.path.is_dir() and all(map(self._leftover, self.path.iterdir()))):
-            raise InputError(f"{self.path} exists and is not a fastlife run; name a new or empty folder")
+        else:
+            self.require_free()
         self.path.mkdir(parents=True, exist_ok=True)
         with self.lock():
+            if self.exists():  # a writer may have been killed before it had tidied up
+                self._remove_unnamed(self.manifest())
             yield self
 
     @contextlib.contextmanager
@@ -154,7 +173,7 @@ class RunFolder:
         """Around the start of a command, before the manifest can describe it. If the command is killed or
         interrupted there, `undo` drops it rather than the finished task before it."""
         if self.exists():
-            self._put(NOTICE, json.dumps(name).encode())
+            self.put(NOTICE, json.dumps(name).encode())
         try:
             yield
         except Exception:
@@ -173,12 +192,13 @@ class RunFolder:
 
     def _leftover(self, file: Path) -> bool:
         """Whether a run that was killed before its first manifest can have left this. It has one state at most."""
-        if file.name.startswith("state-") and _OURS.fullmatch(file.name):
+        if file.name.startswith(("state-", "part-")) and _OURS.fullmatch(file.name):
             return (self.path / ".starting").exists()
-        return file.name in (LOCK, ".partial", ".starting", ".DS_Store")
+        return file.name.startswith(READING) or file.name in (LOCK, ".partial", ".starting", ".DS_Store")
 
-    def _put(self, name: str, data: bytes) -> None:
-        partial = self.path / ".partial"
+    def put(self, name: str, data: bytes, temporary: str = ".partial") -> None:
+        """Writes one file atomically."""
+        partial = self.path / temporary
         try:
             with writing(self.path / name), partial.open("wb") as file:
                 file.write(data)
@@ -193,12 +213,13 @@ class RunFolder:
         """Writes a file that nothing names yet, and returns its entry."""
         from safetensors.torch import save
 
-        data = save({name: tensor.cpu() for name, tensor in tensors.items()}, metadata)
+        data = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, metadata)
         digest = hashlib.sha256(data).hexdigest()
         entry = {"file": f"{kind}-{digest[:16]}.safetensors", "sha256": digest}
         if not self.exists():
             (self.path / ".starting").touch()
-        self._put(entry["file"], data)
+        if not self.is_whole(entry):
+            self.put(entry["file"], data)
         return entry
 
     def update(self, **changes: Json | None) -> None:
@@ -208,22 +229,50 @@ class RunFolder:
     def replace(self, manifest: Json) -> None:
         """Replaces the manifest, then removes the files that it no longer names."""
         body: Json = manifest | {"format": FORMAT}
-        self._put(MANIFEST, json.dumps(body | {"checksum": _checksum(body)}, indent=1).encode())
-        entries = body["current"], body["previous"], (body["pending"] or {}).get("progress")
-        named = {entry["file"] for entry in entries if entry}
+        self.put(MANIFEST, json.dumps(body | {"checksum": _checksum(body)}, indent=1).encode())
+        self._remove_unnamed(body)
         for file in self.path.iterdir():
-            if file.name in (".starting", NOTICE) or (_OURS.fullmatch(file.name) and file.name not in named):
+            if file.name in (".starting", NOTICE) or file.name.startswith(READING):
                 file.unlink()
+
+    def _remove_unnamed(self, manifest: Json) -> None:
+        entries = manifest["current"], manifest["previous"], (manifest["pending"] or {}).get("progress")
+        named = {own["file"] for entry in entries if entry for own in _files(entry)}
+        for file in self.path.iterdir():
+            if _OURS.fullmatch(file.name) and file.name not in named:
+                file.unlink()
+
+    def _store_state(self, description: Json, tensors: "Mapping[str, Tensor]") -> Json:
+        own: dict[str, Tensor] = {}
+        groups: dict[str, dict[str, Tensor]] = {}
+        for name, tensor in tensors.items():
+            if name.startswith(PARTS):
+                part, _, key = name.removeprefix(PARTS).partition("/")
+                groups.setdefault(part, {})[key] = tensor
+            else:
+                own[name] = tensor
+        entry = {"learner": description, "parts": {name: self.store("part", group) for name, group in groups.items()}}
+        return self.store("state", own, {"fastlife": json.dumps({"format": FORMAT} | entry)}) | entry  # for `recover`
+
+    def _erase(self, description: Json) -> None:
+        """Removes the outputs that may show what has been forgotten."""
+        outputs.remove_outputs(self.path)
+        if (self.path / outputs.LOG).exists():
+            self.put(outputs.LOG, outputs.losses_of(self.path, {task["name"] for task in description["tasks"]}))
 
     def write(
         self, description: Json, tensors: "Mapping[str, Tensor]", pending: Json | None = None, undoable: bool = True
     ) -> str:
         """Makes this the current state and returns its origin. With `undoable`, `undo` brings back the one before."""
-        metadata = {"fastlife": json.dumps({"format": FORMAT, "learner": description})}  # for `recover`
-        current = self.store("state", tensors, metadata) | {"learner": description}
+        current = self._store_state(description, tensors)
         before = self.manifest()["current"] if self.exists() else None
-        changed = before is not None and before["learner"]["revision"] != description["revision"]
-        self.update(current=current, pending=pending, **{"previous": before} if undoable and changed else {})
+        changes: dict[str, Json | None] = {"current": current, "pending": pending}
+        if before is not None and description["erasures"] > before["learner"]["erasures"]:
+            self._erase(description)
+            changes["previous"] = None
+        elif before is not None and undoable and before["learner"]["revision"] != description["revision"]:
+            changes["previous"] = before
+        self.update(**changes)
         return str(current["sha256"])
 
     def undo(self) -> list[str]:
@@ -235,6 +284,8 @@ class RunFolder:
             return [f"{name} (unfinished)"]
         if previous is None:
             raise InputError(f"{self.path} has nothing to undo; a run keeps only the state before its last task")
-        self.contents(previous)
+        for entry in _files(previous):
+            self.contents(entry)
         self.update(current=previous, previous=None, pending=None)
-        return [task["name"] for task in manifest["current"]["learner"]["tasks"][len(previous["learner"]["tasks"]) :]]
+        tasks = manifest["current"]["learner"]["tasks"][len(previous["learner"]["tasks"]) :]
+        return [task["name"] for task in tasks] or ["the last change"]

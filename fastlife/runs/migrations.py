@@ -34,6 +34,8 @@ def _memories(learner: Json) -> list[Json]:
             for number, mode in enumerate(teacher["modes"])
             if mode["domain"] in held
         ]
+        for cluster in clusters:
+            cluster["tasks"] = _tasks_of(learner, cluster["domain"])
         parts = {"echo": expert in teacher["echoes"], "translator": expert in teacher["translators"]}
         memories.append({"id": expert, "domains": domains, "clusters": clusters} | parts)
     return memories
@@ -58,6 +60,9 @@ def _to_format_3(state: Json) -> None:
     )
     config |= {"private": config["preset"] != "paper", "student": "conditional" if conditional else "autoencoder"}
     learner |= {"sources": {}, "networks": [], "revision": learner.pop("lessons"), "memories": _memories(learner)}
+    config |= {"backbone": "none", "backbone_side": 224, "bits": 0}
+    learner |= {"gaussians": [], "erasures": 0}
+    learner["parameters"]["backbone"] = 0
     learner["issued"] = len(learner.pop("teacher")["domains"])
     state["format"] = 2  # of its tensors
 

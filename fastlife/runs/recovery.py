@@ -23,7 +23,7 @@ def _described(file: Path) -> Json | None:
     own = json.loads(metadata["fastlife"])
     if own["format"] > FORMAT:
         raise InputError(f"{file} has format {own['format']}, newer than this fastlife's {FORMAT}; upgrade fastlife")
-    entry = {"file": file.name, "sha256": digest, "learner": own["learner"]}
+    entry = {"file": file.name, "sha256": digest, "learner": own["learner"], "parts": own["parts"]}
     return dict(migrated({"format": own["format"], "current": entry, "previous": None, "pending": None})["current"])
 
 
@@ -35,8 +35,9 @@ def recover(folder: RunFolder) -> list[str]:
         try:
             manifest = folder.manifest()
         except InputError:
-            states = list(filter(None, map(_described, folder.state_files())))
+            states = [state for state in map(_described, folder.state_files()) if state and folder.is_whole(state)]
             states.sort(key=lambda state: state["learner"]["revision"], reverse=True)
+            states = [state for state in states if state["learner"]["erasures"] == states[0]["learner"]["erasures"]]
             aside = [folder.path / MANIFEST] if folder.exists() else []
         else:
             named = list(filter(None, [manifest["current"], manifest["previous"]]))

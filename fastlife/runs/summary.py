@@ -1,6 +1,6 @@
 """A run's state in numbers and in words, without PyTorch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fastlife.runs.folder import RunFolder
@@ -10,9 +10,11 @@ GAP_LIMIT = 2.0  # dB
 
 def explain(decision: Mapping[str, Any]) -> str:
     """Why a check or a task expanded or reused."""
+    if decision["decision"] == "add":
+        return "its features were added to the sums"
     scores, threshold, rule = decision["scores"], decision["threshold"], decision["rule"]
     if not scores:
-        return "every task gets a new expert" if rule == "always" else "the first expert"
+        return "every task gets a new expert" if rule == "always" else "there was no other expert"
     if rule == "never":
         return "one expert learns everything"
     if rule == "kiam":
@@ -43,14 +45,53 @@ def memorisation_notice(task: Mapping[str, Any]) -> str | None:
     )
 
 
+def accuracy(entries: Iterable[Mapping[str, Any]]) -> tuple[float | None, int]:
+    """Over some classes' held-out images, and their number."""
+    entries = list(entries)
+    count = sum(entry["held_out"] for entry in entries)
+    return sum(entry["correct"] for entry in entries) / count if count else None, count
+
+
+def classes(learner: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each label's images and tasks, its accuracy as measured when it was learnt, and the labels close to it."""
+    entries: dict[str, list[dict[str, Any]]] = {str(label): [] for label in learner["labels"]}
+    close: dict[str, list[Any]] = {name: [] for name in entries}
+    for task in learner["tasks"]:
+        for entry in task.get("classes", []):
+            entries[str(entry["label"])].append(entry | {"task": task["name"]})
+            for other in entry.get("close_to", []):
+                close[str(entry["label"])].append(other)
+                close[str(other)].append(entry["label"])
+    recorded = {task["name"] for task in learner["tasks"] if task.get("classes")}
+    for cluster in (cluster for memory in learner["memories"] for cluster in memory["clusters"]):
+        if cluster["label"] in entries and recorded.isdisjoint(cluster["tasks"]):  # learnt in format 1 or 2
+            for number, name in enumerate(cluster["tasks"]):
+                images = 0 if number else cluster["images"]
+                entries[cluster["label"]].append({"task": name, "images": images, "held_out": 0, "correct": 0})
+    rows = []
+    for label in learner["labels"]:
+        own = entries[str(label)]
+        measured, held_out = accuracy(own)
+        row = {"label": label, "images": sum(entry["images"] for entry in own)}
+        row["tasks"] = list(dict.fromkeys(entry["task"] for entry in own))
+        rows.append(
+            row | {"accuracy": measured, "held_out": held_out, "close_to": list(dict.fromkeys(close[str(label)]))}
+        )
+    return rows
+
+
 def summary(folder: RunFolder) -> dict[str, Any]:
     manifest = folder.verified()[0]
     learner = manifest["current"]["learner"]
     return {
         "method": learner["config"]["method"],
         "experts": len(learner["memories"]),
-        "tasks": [task | {"reason": explain(task)} for task in learner["tasks"]],
+        "tasks": [
+            task | {"reason": explain(task), "accuracy": accuracy(task.get("classes", []))[0]}
+            for task in learner["tasks"]
+        ],
         "labels": learner["labels"],
+        "classes": classes(learner),
         "parameters": learner["parameters"],
         "bytes": sum(file.stat().st_size for file in folder.path.glob("[!.]*") if file.is_file()),
         "unfinished": folder.unfinished(),

@@ -150,7 +150,7 @@ def _taught(
     experts: int, images: int, device: torch.device, method: str = "dts", **settings: Any
 ) -> tuple[Learner, Images]:
     """A learner with one-step experts, and images for one more task."""
-    learner = fastlife.create(method, device=str(device), max_experts=4096, threshold=1e-3, **settings)
+    learner = fastlife.create(method, device=str(device), backbone="none", max_experts=4096, threshold=1e-3, **settings)
     shape = (images, learner.config.size, learner.config.size, learner.config.channels)
     pixels = (np.random.default_rng(i).integers(0, 8, shape, np.uint8) + 248 * i // experts for i in range(experts + 1))
     *earlier, new = (Images(x, [i] * len(x) if method == "cycle-cvae" else None) for i, x in enumerate(pixels))

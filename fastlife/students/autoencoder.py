@@ -56,6 +56,10 @@ class Autoencoder(Trainable):
     def trains_classifier(self) -> bool:
         return False
 
+    @property
+    def reads_labels(self) -> bool:
+        return False
+
     def add_expert(self, expert: int) -> None:
         centre = {
             "bounded": 4 * F.normalize(torch.randn(self.z_width), dim=0),

@@ -11,6 +11,7 @@ from torch import Tensor
 from fastlife.config import choice, number
 from fastlife.nn import Network
 from fastlife.nn.codes import one_hot
+from fastlife.nn.network import Function
 from fastlife.replay.batches import Batches
 from fastlife.training import draws
 from fastlife.training.adam import Adam
@@ -71,11 +72,11 @@ class ClassifierLoss:
         table = batches.table
         self.network, self.settings = network, settings
         self.margins = margins(table.label_counts(), batches.steps).to(table.device)
-        self.earlier: tuple[Network, Tensor] | None = None
+        self.earlier: tuple[Function, Tensor] | None = None
         if settings.distil and known is not None and known.any():
             self.earlier = copy.deepcopy(network), ~known.to(table.device)
 
-    def _logits(self, network: Network, images: Tensor) -> Tensor:
+    def _logits(self, network: Function, images: Tensor) -> Tensor:
         scale = 1 / SHARPER if self.settings.smoothing else 1
         return scale * (network(images) - self.margins)
 

@@ -49,6 +49,10 @@ class ConditionalAutoencoder(Autoencoder):
     def trains_classifier(self) -> bool:
         return bool(self.labels) and self.relaxed
 
+    @property
+    def reads_labels(self) -> bool:
+        return self.wants_label
+
     def add_expert(self, expert: int) -> None:
         super().add_expert(expert)
         self.codes = torch.cat([self.codes, code(expert)[None].to(self.codes)])

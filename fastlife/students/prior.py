@@ -58,6 +58,13 @@ class Prior(nn.Module):
         totals = torch.zeros_like(weights).index_add_(0, groups, weights)
         return totals[groups[table.rows(self.cluster)]] * self.share.cpu()
 
+    def reshare(self, masses: Tensor, table: Table) -> None:
+        """After labels have been joined: each component's share follows its mass [components] from before."""
+        groups = table.groups()[table.rows(self.cluster)]
+        totals = masses.new_zeros(len(table)).index_add_(0, groups, masses)
+        self.share = (masses / totals[groups]).nan_to_num().to(self.share)
+        self.cluster = table.id[groups].to(self.cluster)
+
     def sample(self, count: int, probabilities: Tensor) -> tuple[Tensor, Tensor]:
         """Latents, and their clusters' ids."""
         chosen = torch.multinomial(probabilities, count, replacement=True).to(self.mean.device)

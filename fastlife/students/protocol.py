@@ -26,6 +26,7 @@ class Student(Protocol):
     expert_head: Network  # from z to a logit for each expert id
     prior: Prior
     z_width: int
+    optimiser_states: dict[str, dict[str, Tensor]]
 
     def __init__(self, config: Config, networks: Networks) -> None: ...
 
@@ -35,6 +36,10 @@ class Student(Protocol):
     @property
     def trains_classifier(self) -> bool:
         """Whether `objective` trains the classifier too."""
+
+    @property
+    def reads_labels(self) -> bool:
+        """Whether its decoder does, which then needs its classifier even beside a backbone."""
 
     def grow(self, experts: int, labels: int) -> None:
         """Makes a place for every expert id below `experts`, and for that many labels."""

@@ -22,18 +22,19 @@ from fastlife.replay.table import POOLED, UNLABELLED, Cluster, label_indices
 from fastlife.state import State
 from fastlife.tasks.task import Task
 from fastlife.training.settings import TrainingSettings
-from fastlife.types import Label
+from fastlife.types import Array, Label
 
 
 @dataclass
 class Data:
-    """A task's images as each kind of network draws them. Only classifiers draw every one as it is."""
+    """A task's images as each kind of network draws them. Only classifiers draw them all as they are."""
 
     images: Images
     shown: guard.Shown
     for_generators: Stored
     for_student: Stored
     for_classifiers: Stored
+    untaught: Array  # the indices of labelled images that not even the classifiers draw
 
 
 def _signature(images: Images, check: Check, known: bool, private: bool) -> dict[str, Moments]:
@@ -43,7 +44,9 @@ def _signature(images: Images, check: Check, known: bool, private: bool) -> dict
         return check.signature()
     if known:
         return {}
-    found = replace(check, pixels=patchworks(images.pixels, distinct, guard.FEWEST_ROWS, SCRAMBLED)).signature()
+    found = replace(
+        check, embeddings=None, pixels=patchworks(images.pixels, distinct, guard.FEWEST_ROWS, SCRAMBLED)
+    ).signature()
     count = min(len(images), HANDFUL)
     return {name: Moments(count, m.mean, m.covariance * (count - 1)) for name, m in found.items()}
 
@@ -126,7 +129,8 @@ def prepare(state: State, images: Images, labels: Tensor, domain: Domain, steps:
 
     generator_ids = ids_of(shown.for_generators)  # these make the clusters
     student_ids = ids_of(shown.for_student)
-    labelled = (labels != UNLABELLED).nonzero()[:, 0]
+    untaught = shown.held_out[shown.labels.numpy()[shown.held_out] >= 0]  # a rare label has none to spare
+    labelled = (labels != UNLABELLED).index_fill(0, torch.from_numpy(untaught), False).nonzero()[:, 0]
     rare, classifier_ids = shown.labels[labelled] == POOLED, torch.empty_like(labelled)
     classifier_ids[~rare] = ids_of(labelled[~rare])
     classifier_ids[rare] = clustering.rare_ids(labels[labelled[rare]])
@@ -143,4 +147,5 @@ def prepare(state: State, images: Images, labels: Tensor, domain: Domain, steps:
         for_generators=Stored(pixels, shown.for_generators, table.rows(generator_ids)),
         for_student=Stored(pixels, shown.for_student, table.rows(student_ids)),
         for_classifiers=Stored(pixels, labelled.repeat_interleave(repeats), rows.repeat_interleave(repeats)),
+        untaught=untaught,
     )

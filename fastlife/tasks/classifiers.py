@@ -1,6 +1,9 @@
 """The objectives of the student's classifier and of an expert's solver. Each is None with nothing to learn."""
 
+import torch
+
 from fastlife.memories import Memory
+from fastlife.nn.network import Function
 from fastlife.state import State
 from fastlife.students.classification import ClassifierLoss, ClassifierSettings
 from fastlife.tasks.rehearsal import Rehearsal
@@ -21,8 +24,13 @@ def solver_objective(expert: Memory, rehearsal: Rehearsal) -> Objective | None:
     return loss.objective(Adam(contents, "solver", [contents.solver], settings.learning_rate), batches)
 
 
-def classifier_objective(state: State, rehearsal: Rehearsal, trained: bool = False) -> Objective | None:
-    """Eq. 5.16. A classifier that has been `trained` with the student has only the rare labels left to learn."""
+def classifier_objective(
+    state: State, rehearsal: Rehearsal, trained: bool = False, imitating: Function | None = None
+) -> Objective | None:
+    """Eq. 5.16. A classifier that has been `trained` with the student has only the rare labels left to learn.
+
+    `imitating` gives the logits to distil, in place of the classifier's own from before the task.
+    """
     student, table = state.student, rehearsal.table
     taught = rehearsal.new if rehearsal.data else rehearsal.old
     untaught = table.rare if trained or student.trains_classifier else table.labelled
@@ -37,6 +45,7 @@ def classifier_objective(state: State, rehearsal: Rehearsal, trained: bool = Fal
     settings = state.config.of(ClassifierSettings)
     assert isinstance(student, Trainable)
     adam = Adam(student, "classifier", [student.classifier], rehearsal.settings.learning_rate)
-    return ClassifierLoss(student.classifier, settings, batches, known).objective(
-        adam, batches, settings.classifier_effort
-    )
+    loss = ClassifierLoss(student.classifier, settings, batches, known)
+    if imitating:
+        loss.earlier = imitating, torch.zeros(table.labels, dtype=torch.bool, device=table.device)
+    return loss.objective(adam, batches, settings.classifier_effort)

@@ -60,7 +60,7 @@ def _start_networks(state: State, domain: Domain, data: Data) -> None:
         some = data.shown.pixels[indices[:: 1 + len(indices) // 256].numpy()]
         colour = torch.from_numpy(some.mean((0, 1, 2))) / 255
         state.memories.holder(domain).start_at(colour)
-        if not state.revision:
+        if not state.tasks:
             state.student.decoder.start_at(colour)
     state.grow()
 
@@ -98,12 +98,13 @@ def plan(
     for row, cluster in enumerate(table.clusters):
         if new[row]:
             cluster.weight, cluster.withheld = float(old[row] + new[row]), False
+            cluster.tasks = list(dict.fromkeys([*cluster.tasks, images.name]))
         if cluster.label in withheld:
             cluster.withheld, old[row] = True, 0
     domain.images += len(images)
 
     rehearsal = Rehearsal(state.config, replay, table, old, new, data, steps, usual_steps, pace=pace)
     rehearsal.floor = settings.min_new_share * min(size, pace)
-    if state.revision and settings.schedule and size < 1:
+    if state.tasks and settings.schedule and size < 1:
         rehearsal.student_pace = min(1.0, steps / SHORT_RUN)
     return rehearsal

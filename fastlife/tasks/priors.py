@@ -16,6 +16,7 @@ from fastlife.replay.sources import Source, Stored
 from fastlife.replay.table import Batch, Table
 from fastlife.state import State, evaluating
 from fastlife.students import ConditionalAutoencoder
+from fastlife.tasks.recognising import measure_classifier, remember_features
 from fastlife.tasks.rehearsal import Rehearsal
 from fastlife.tasks.task import Task
 from fastlife.training.trainer import Log
@@ -101,10 +102,14 @@ def fit_priors(state: State, memories: Iterable[Memory], log: Log, real: Stored 
                     state.student.prior.fit(encoded.latents, encoded.rows, replay.table)
 
 
-def review(state: State, memory: Memory, rehearsal: Rehearsal, log: Log) -> None:
-    """What needs the task's images for the last time: the memory's prior, and the gap of docs/privacy.md."""
+def review(state: State, memory: Memory, rehearsal: Rehearsal, task: Task) -> None:
+    """What needs the task's images for the last time: the prior, the gap of docs/privacy.md, and the accuracy."""
     assert rehearsal.data is not None
-    student = state.student
+    student, log = state.student, task.log
+    if state.backbone:
+        remember_features(state, task)
+    else:
+        measure_classifier(state, task, rehearsal.data.untaught)
     fit_priors(state, [memory], log, rehearsal.data.for_generators)
     with evaluating():
         gap = memorisation.gap(lambda x: student.decoder(student.encode(x)), rehearsal.data.shown, state.device)

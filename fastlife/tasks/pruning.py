@@ -42,8 +42,10 @@ def keep_only(state: State, ids: list[int]) -> None:
         remove(state, memory)
         state.sources = {}
     named = {cluster.label for memory in state.memories for cluster in memory.contents.clusters}
-    state.set_labels([label for label in state.labels if str(label) in named])
     held = {name for memory in state.memories for name in memory.contents.tasks}
+    state.gaussians = state.gaussians.without_tasks({task["name"] for task in state.tasks} - held)
+    named |= {label for moments in state.gaussians.sums.values() for label in moments.labels}
+    state.set_labels([label for label in state.labels if str(label) in named])
     state.tasks = [task for task in state.tasks if task["name"] in held and task["expert"] in state.memories.domains]
 
 

@@ -12,7 +12,7 @@ from fastlife.training.trainer import Trainer
 MOST_TASKS = 8  # a rebuilt student gets the updates of its domains' tasks, up to this many of the longest
 
 
-def _require_replay(state: State, replay: Replay) -> None:
+def require_replay(state: State, replay: Replay) -> None:
     for memory in state.memories:
         if replay.of(replay.table.weights([memory.contents.id], withheld=True)) is None:
             raise InputError(
@@ -25,13 +25,14 @@ def rebuild_student(state: State, steps: int | None, trainer: Trainer) -> None:
     """The old student serves only where it is the memory itself. Nothing of its weights is carried over."""
     replay, settings = state.replay(), trainer.settings
     table = replay.table
-    _require_replay(state, replay)
+    require_replay(state, replay)
     usual = sum(settings.steps_for(domain.images) for domain in state.memories.domains.values())
     steps = steps or min(usual, MOST_TASKS * settings.max_steps)
     weights = table.weights(rare=True) if table.weights().any() else table.weights(withheld=True, rare=True)
     rehearsal = Rehearsal.of_replay(state.config, replay, table, weights, steps)
 
     student = state.student = state.new_student()
+    state.method_module = state.new_method_module()
     state.grow()
     ignore_rare_labels(state, table)
     for expert in set(range(state.memories.issued)) - set(state.memories.ids):

@@ -1,7 +1,7 @@
 """What a method is asked to learn."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
 
 from fastlife.data.images import Images
 from fastlife.training.trainer import Log
@@ -18,3 +18,5 @@ class Task:
     withhold: Sequence[Label] = ()
     ends_domain: bool = True  # false for a chunk that more of the same kind will follow
     stream_length: int | None = None  # where it is known
+    known_labels: Set[str] = frozenset()  # before this task
+    spellings: Mapping[str, str] = field(default_factory=dict)  # of labels that were taken for known ones

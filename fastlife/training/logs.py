@@ -19,6 +19,8 @@ class JsonLines:
         self.path = path
 
     def __call__(self, event: Event) -> None:
+        if event["event"] == "read":
+            return
         if event["event"] != "step" or event["step"] % 100 == 0 or event["step"] == event["steps"]:
             with writing(self.path), open(self.path, "a", encoding="utf-8") as file:
                 file.write(json.dumps({"time": round(time.time(), 2)} | event) + "\n")

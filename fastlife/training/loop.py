@@ -38,6 +38,7 @@ class Job:
         self.steps = math.ceil(objectives[0].feed.steps * objectives[0].effort)
         self.optimisers = [optimiser for objective in objectives for optimiser in objective.optimisers]
         self.capturable = all(objective.feed.capturable for objective in objectives)
+        self.capturable &= self.optimisers[0].owner.backend != "reference"  # its replay asks the host for its groups
         self.half = device.type == "cuda" and bfloat16 and torch.cuda.is_bf16_supported(including_emulation=False)
 
         scale, averaging = schedule(self.steps, kind)

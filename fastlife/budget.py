@@ -1,0 +1,41 @@
+"""How many updates fit into a given time."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+from fastlife.data.images import Images
+from fastlife.privacy.guard import STUDENT_VIEWS
+from fastlife.snapshots import copy_of
+from fastlife.state import State
+from fastlife.training import distributed
+from fastlife.training.logs import Callback, Event
+from fastlife.training.settings import TrainingSettings
+
+TRIAL_STEPS, TRIAL_IMAGES = 12, 2048
+
+
+def steps_within(
+    seconds: float, state: State, images: Images, learn: Callable[[State, Images, int, Callback], object]
+) -> int:
+    """Times learn(a copy of the state, some of the images, steps, callback), and takes that trial off the budget.
+
+    The result stays below the number of updates from which the student would memorise.
+    """
+    start, moments = time.perf_counter(), defaultdict(list)
+
+    def note(event: Event) -> None:
+        if event["event"] == "step":
+            moments[event["job"]].append(time.perf_counter())
+
+    learn(copy_of(state), images.sample(TRIAL_IMAGES), TRIAL_STEPS, note)
+    trial = time.perf_counter() - start
+    per_step = 1e-6
+    for times in moments.values():
+        if gaps := [later - earlier for earlier, later in zip(times, times[1:], strict=False)]:  # noqa: RUF007
+            per_step += statistics.median(gaps) * len(times) / TRIAL_STEPS
+    settings = state.config.of(TrainingSettings)
+    most = max(settings.steps_for(len(images)), STUDENT_VIEWS * len(images) // settings.student_batch)
+    steps = round((seconds - 2 * trial) / per_step) + TRIAL_STEPS  # the task itself has the trial's overhead again
+    return distributed.agreed(max(1, min(most, steps)))
