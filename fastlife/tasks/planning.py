@@ -62,6 +62,10 @@ def _start_networks(state: State, domain: Domain, data: Data) -> None:
         state.memories.holder(domain).start_at(colour)
         if not state.tasks:
             state.student.decoder.start_at(colour)
+        if state.config.of(TrainingSettings).schedule:
+            # A new domain's gradients are far larger than Adam's moments expect, and its steps would wreck the student.
+            kept = state.student.optimiser_states
+            state.student.optimiser_states = {name: kept[name] for name in kept if name == "classifier"}
     state.grow()
 
 
