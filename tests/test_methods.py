@@ -373,5 +373,7 @@ def test_a_new_domain_starts_the_students_moments_afresh():
     learner, counts = tiny(), []
     for task in tasks()[0][:300], tasks()[0][300:600], tasks()[1][:300]:
         learner.learn(task, True, 2)
-        counts.append([int(learner.state.student.optimiser_states[name]["count"]) for name in ("student", "classifier")])
+        counts.append(
+            [int(learner.state.student.optimiser_states[name]["count"]) for name in ("student", "classifier")]
+        )
     assert counts == [[2, 2], [4, 4], [2, 6]]

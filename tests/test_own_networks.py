@@ -106,7 +106,8 @@ def test_an_interrupted_task_resumes_to_the_same_weights(method, tmp_path, monke
 
 
 @pytest.mark.parametrize(("method", "int8"), [("dts", True), ("cycle-cvae", False)])
-def test_they_export(method, int8, tmp_path):
+def test_they_export(method, int8, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # as PyTorch starts
     learner, test = taught(method, count=1, steps=30, networks=networks()), tasks("test")[0]
     learner.export(tmp_path, int8)
     runtime = Runtime(tmp_path)

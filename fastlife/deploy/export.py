@@ -135,8 +135,9 @@ def export(state: State, out: str | os.PathLike[str], int8: bool = False) -> dic
     out = Path(out).expanduser()
     files.require_free(out)
     state.require_learnt()
-    with evaluating(), state.seeded("export"), tracing.remembering():
+    with evaluating(), state.seeded("export"):
         candidates = _candidates(state, int8)
+    with torch.no_grad(), tracing.remembering():  # torch.export fails under `full_precision`
         built = {name: candidate.build(False) for name, candidate in candidates.items()}
         compact = {name: candidate.build(True) for name, candidate in candidates.items() if int8}
     result: dict[str, Any] = {"folder": str(out), "files": list(built)}
