@@ -27,7 +27,7 @@ from fastlife.notebook import pictures
 from fastlife.reading import Reading, shared
 from fastlife.runs import RunFolder
 from fastlife.settings import configure, continued
-from fastlife.state import Environment, State, evaluating
+from fastlife.state import Environment, State, evaluating, free_name
 from fastlife.students import ConditionalAutoencoder
 from fastlife.tasks import pruning, rebuilding
 from fastlife.training import distributed, draws
@@ -116,7 +116,7 @@ class Learner:
         reading = Reading(self.state, self.skip_unreadable, request.callbacks)
         if METHODS[self.config.method].chunks and is_stream(images) and targets is None and run is None:
             batches = reading.batches(reading.choose_backbone(images), labels)
-            return learning.learn_stream(self.state, batches, name or "stream", None, request)
+            return learning.learn_stream(self.state, batches, free_name(name or "stream", self.tasks), None, request)
         if run is None:
             return learning.learn_task(self.state, shared(reading.task(images, labels, targets, name)), request)
         with contextlib.ExitStack() as stack:
@@ -124,9 +124,12 @@ class Learner:
             with distributed.failing_together():
                 if distributed.rank() == 0:
                     self._require_descent(stack.enter_context(folder.locked(create=True)))
+                    if self.state.revision != folder.revision():  # it has changed since it was saved there
+                        self.write(folder)
                 task = reading.task(images, labels, targets, name, resuming.reading_checkpoint(folder))
             resuming.learn_into(folder, self.state, self.origins, [shared(task)], request)
-        return next((record for record in reversed(self.tasks) if record["name"] == task.name), self.tasks[-1])
+        source = self.state.learnt_from(task) or {"task": None}
+        return next((record for record in reversed(self.tasks) if record["name"] == source["task"]), self.tasks[-1])
 
     def check(self, images: Source) -> Decision:
         """The decision that `learn` would take, and its scores. Changes nothing."""
@@ -228,6 +231,8 @@ class Learner:
 
     def embed(self, images: Source) -> Tensor:
         """[n, d] the backbone's features."""
+        if not self.state.parts.generative:
+            images = self.reading.choose_backbone(images)
         if self.state.backbone is None:
             raise InputError("this learner has no backbone; use encode for the student's latents, or learn with one")
         return torch.cat([torch.as_tensor(batch.features) for batch in self.reading.batches(images, split="test")])
@@ -257,12 +262,12 @@ class Learner:
 
     def predict(self, images: Source, teacher: bool = False, expert: int | None = None) -> list[Label]:
         """Each image's label as it was written, or its expert where no labels were learnt."""
-        if not self.labels:
+        if not self.labels and self.state.parts.generative:
             return list(self.predict_expert(images, teacher))
         if teacher or expert is not None:
             indices = self.apply(inference.teachers_labeller(self.state, expert), images)
         else:
-            indices = self._output("logits", images).argmax(1)
+            indices = self.probabilities(images).argmax(1)
         return [self.labels[index] if index >= 0 else "" for index in indices.tolist()]
 
     def predict_expert(self, images: Source, teacher: bool = False) -> list[int]:

@@ -13,7 +13,7 @@ from fastlife.errors import InputError
 from fastlife.growth.change_points import WINDOW
 from fastlife.methods import METHODS
 from fastlife.snapshots import changing
-from fastlife.state import State
+from fastlife.state import State, free_name
 from fastlife.tasks.task import Task
 from fastlife.training import distributed
 from fastlife.training.logs import Callback
@@ -89,12 +89,17 @@ def learn_task(state: State, images: Images, request: Request) -> Record:
     """For a method that learns streams, the images are the next part of its stream."""
     require_suitable(state, images)
     request = with_steps(state, images, request)
+    earlier = state.sources.get(images.fingerprint(bare=True))  # the same images again stay under their name
+    if request.journal.position:
+        name = state.tasks[-1]["name"]
+    else:
+        name = images.name if earlier and earlier["task"] == images.name else free_name(images.name, state.tasks)
     if METHODS[state.config.method].chunks:
         windows = (images[start : start + WINDOW] for start in range(request.journal.position, len(images), WINDOW))
-        record = learn_stream(state, windows, images.name, len(images), request)
+        record = learn_stream(state, windows, name, len(images), request)
         state.note_learnt(images, len(images))
         return record
-    task = request.task(images)
+    task = request.task(images if name == images.name else dataclasses.replace(images, name=name))
     with changing(state):
         _run_method(state, task, request)
         state.tasks.append(task.log.record)

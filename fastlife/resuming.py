@@ -147,11 +147,15 @@ def _already_learnt(state: State, sources: Sequence[Images]) -> list[int]:
     """How many images at the start of each source to pass over. Says which."""
     counts, seen = [], set()
     for images in sources:
-        counts.append(len(images) if images.fingerprint() in seen else state.count_learnt(images))
+        earlier = state.learnt_from(images) or {"images": 0}
+        counts.append(len(images) if images.fingerprint() in seen else earlier["images"])
         seen.add(images.fingerprint())
         if counts[-1] and distributed.rank() == 0:
             which = "its images" if counts[-1] == len(images) else f"its first {counts[-1]} images"
-            log.warning("%s: passing over %s, which are already learnt; --again repeats them", images.name, which)
+            advice = "--again repeats them"
+            if earlier.get("reduced"):
+                advice = "to bring back a label that was forgotten since, give its images alone"
+            log.warning("%s: passing over %s, which are already learnt; %s", images.name, which, advice)
     return counts
 
 

@@ -1,5 +1,6 @@
 """From the options that a user gives to a run's settings. docs/settings.md explains each."""
 
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,8 @@ from fastlife.nn.backbones import NAMED
 from fastlife.students import STUDENTS
 from fastlife.students.classification import ClassifierSettings
 from fastlife.training.settings import TrainingSettings
+
+log = logging.getLogger("fastlife")
 
 
 def declarations() -> list[type]:
@@ -69,4 +72,6 @@ def continued(saved: Mapping[str, Any], given: Mapping[str, Any], run: object) -
             raise InputError(
                 f"{run} was made with {name} {settings[name]}, not {value}; leave the option out, or start a new run"
             )
+    if settings["bits"] and given.get("bits", settings["bits"]) != settings["bits"]:
+        log.warning("%s was made with bits %d, and now reads with %d", run, settings["bits"], given["bits"])
     return Config.from_flat(settings | given)

@@ -1,7 +1,8 @@
 """All that a learner knows: its memories, its student, its labels and its tasks' records."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -76,7 +77,7 @@ class State:
         """Leaves nothing that was learnt."""
         self.labels: list[Label] = []
         self.tasks: list[Record] = []
-        self.sources: dict[str, Record] = {}  # by fingerprint: its name, and how many of its images have been learnt
+        self.sources: dict[str, Record] = {}  # by fingerprint: its task, and how many of its images have been learnt
         self.memories = Memories(self._empty_memory)
         self.gaussians = GaussianMemory()
         self._head: tuple[GaussianMemory, list[Label], Head] | None = None
@@ -87,9 +88,7 @@ class State:
     @property
     def student(self) -> Student:
         if self._student is None:
-            raise InputError(
-                f"{self.config.method} only recognises images; learn with method dts to draw or encode them"
-            )
+            raise InputError(f"{self.config.method} only recognises images; use method dts for experts or a decoder")
         return self._student
 
     @student.setter
@@ -208,11 +207,10 @@ class State:
         keys = [images.fingerprint(ordered=True)]
         if count == len(images):
             keys = [images.fingerprint(), images.fingerprint(bare=True)]
-        self.sources |= {key: {"name": images.name, "images": count} for key in keys}
+        self.sources |= {key: {"task": self.tasks[-1]["name"], "images": count} for key in keys}
 
-    def count_learnt(self, images: Images) -> int:
-        source = self.sources.get(images.fingerprint()) or self.sources.get(images.fingerprint(ordered=True))
-        return source["images"] if source else 0
+    def learnt_from(self, images: Images) -> Record | None:
+        return self.sources.get(images.fingerprint()) or self.sources.get(images.fingerprint(ordered=True))
 
     def label_index(self, label: Label) -> int:
         names = [str(known) for known in self.labels]
@@ -223,6 +221,13 @@ class State:
     def require_learnt(self) -> None:
         if not self.tasks:
             raise InputError("nothing has been learnt yet; learn a task first")
+
+
+def free_name(name: str, tasks: Iterable[Record]) -> str:
+    """A task is forgotten by its name, so it gets one that no other has."""
+    taken = {task["name"] for task in tasks}
+    candidates = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 @contextlib.contextmanager

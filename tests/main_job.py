@@ -9,8 +9,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import timm
 from PIL import Image
 
+from fastlife import create
 from fastlife.data import Reader, scenarios
 from fastlife_export import Runtime
 
@@ -43,4 +45,13 @@ for options, tolerance in ([], 1e-3), (["--int8"], 2e-2):
     np.testing.assert_allclose(runtime.score(files), [float(row["score"]) for row in rows], rtol=tolerance)
     assert np.mean(np.array(runtime.predict(files)) == [row["label"] for row in rows]) >= 0.99
     assert np.isfinite(runtime.sample(4)).all()
+
+# The same on a backbone, untrained so that nothing is downloaded.
+pretrained = timm.create_model
+timm.create_model = lambda name, **options: pretrained(name, **options | {"pretrained": False})
+recogniser = create("gaussian")
+recogniser.learn("photos", True)
+recogniser.export("recogniser", int8=True)
+recogniser.export("recogniser")
+np.testing.assert_allclose(Runtime("recogniser").embed(files[:4]), recogniser.embed(files[:4]), atol=1e-4)
 print("the main job works")

@@ -55,6 +55,42 @@ def test_with_a_backbone_a_forgotten_label_all_but_was():
     assert np.mean(np.array(learner.predict(test)) == never.predict(test)) > 0.97
 
 
+def test_a_label_leaves_a_small_tasks_scatter_too():
+    task = tasks()[0].sample(40)
+    learner = recogniser(task)
+    learner.forget(label="Trouser")
+    (ours,), (theirs,) = (
+        own.state.gaussians.sums.values() for own in (learner, recogniser(scenarios.only(task, ["T-shirt"])))
+    )
+    assert error(ours.scatter.T @ ours.scatter, theirs.scatter.T @ theirs.scatter) < 1e-5
+    assert learner.tasks[0]["images"] == task.labels.count("T-shirt")
+
+
+def test_tasks_of_one_name_are_told_apart():
+    first, second, third = (replace(task, name="inbox") for task in tasks())
+    merged = fastlife.merge([recogniser(first, second), recogniser(third)])
+    assert [task["name"] for task in merged.tasks] == ["inbox", "inbox (2)", "inbox (3)"]
+    merged.forget(task="inbox (2)")
+    assert torch.equal(by_name(merged), by_name(recogniser(first, third)))
+
+
+def test_learning_into_a_run_saves_earlier_changes(tmp_path):
+    learner = recogniser(*tasks()[:2])
+    learner.learn(tasks()[0], True, run=tmp_path)
+    learner.forget(label="Sandal")
+    learner.learn(tasks()[0], True, run=tmp_path)
+    assert fastlife.load(tmp_path, backbone=own_backbone()).labels == learner.labels
+
+
+def test_renaming_follows_the_rules_for_labels():
+    learner = recogniser(replace(tasks()[0][:40], labels=[1, 2] * 20), tasks()[1][:300].sample(40))
+    learner.rename(1, "7")
+    learner.rename(2, learner.labels[-1].upper())
+    assert learner.labels[0] == 7
+    assert 2 not in learner.labels
+    assert not any(str(label).isupper() for label in learner.labels)
+
+
 def test_with_a_backbone_merged_runs_are_one_that_learnt_everything():
     first, second, third = tasks()
     shouting = replace(first[500:], labels=[label.upper() for label in first.labels[500:]])
@@ -143,6 +179,9 @@ def test_a_task_of_other_labels_is_separated_from_a_shared_expert():
     learner.forget(task=tasks()[0].name, steps=2)
     assert {cluster.label for cluster in learner.state.table().clusters} == set(learner.labels) == set(GROUPS[1])
     assert error(by_name(learner), by_name(recogniser(tasks()[1][:300]))) < 1e-5
+    learner.learn(tasks()[2][:300], True, 2)
+    codes = learner.state.memories[0].contents.codes
+    assert len(codes.unique(dim=0)) == len(codes)
 
 
 def test_sites_with_generators_merge(tmp_path):

@@ -1,3 +1,4 @@
+import codecs
 import contextlib
 import csv
 import json
@@ -55,7 +56,8 @@ def test_status_check_eval_and_distance(cli):
     assert (check["decision"], check["expert"], len(check["scores"])) == ("reuse", 0, 2)
     assert cli("check", "run", "june").startswith("reuse: expert 0 is nearest")
     first, _ = cli("eval", "run", "june", "<b>july", "--json")["sources"]
-    assert (list(first), first["count"]) == (["name", "count", "mse", "psnr", "ssim", "accuracy"], 120)
+    assert list(first) == ["name", "count", "mse", "psnr", "ssim", "accuracy", "classes", "confusions"]
+    assert first["count"] == 120
     assert "samples (appearance)" in cli("eval", "run", "june", "--frechet")
     assert (
         cli("distance", "june", "june", "--json")["distance"]
@@ -99,9 +101,10 @@ def test_translate_undo_and_export(cli, tmp_path):
 
 def test_names_stay_text_in_the_csv_and_the_page(cli, tmp_path):
     cli("predict", "run", "june", "-o", tmp_path / "p.csv")
-    with (tmp_path / "p.csv").open(encoding="utf-8", newline="") as file:
+    with (tmp_path / "p.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
-    assert (list(rows[0]), len(rows)) == (["name", "expert", "score", "label"], 120)
+    assert (list(rows[0]), len(rows)) == (["name", "expert", "score", "label", "confidence", "unknown"], 120)
+    assert (tmp_path / "p.csv").read_bytes().startswith(codecs.BOM_UTF8)
     assert {row["name"].split("/")[0] for row in rows} == {"'=1+1", CLASSES["Trouser"]}
     assert {row["label"] for row in rows} <= {"'=1+1", *list(CLASSES.values())[1:]}
 
@@ -170,7 +173,7 @@ def test_quick_commands_import_nothing_heavy(arguments):
 
 def test_completion():
     environment = os.environ | {"_FASTLIFE_COMPLETE": "complete_bash", "COMP_WORDS": "fastlife re", "COMP_CWORD": "1"}
-    assert python("-m", "fastlife", env=environment).stdout.split() == ["recover", "reconstruct", "report"]
+    assert python("-m", "fastlife", env=environment).stdout.split() == ["recover", "rename", "reconstruct", "report"]
 
 
 def test_a_terminal_gets_progress(tmp_path):

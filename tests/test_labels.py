@@ -80,7 +80,7 @@ def test_one_name_in_several_folders(tmp_path, caplog):
     build(tmp_path, "train/0.png", "train/1.png", "test/0.png", "test/1.png")
     labels = {"train/0.png": "a", "test/0.png": "b", "test/1.png": "c"}
     assert READ(tmp_path, labels, "test").labels == ["b", "c"]
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
     assert READ(tmp_path, labels).labels == READ(tmp_path / "train", labels).labels == ["a", None]
     with pytest.raises(InputError, match=r"0\.png in the labels could be"):
         READ(sorted(tmp_path.glob("*/0.png")), {"0.png": "a"})

@@ -41,8 +41,8 @@ SMALL = {
 @functools.cache
 def after_two_tasks(method):
     learner = tiny(method, **SMALL)
-    for task in tasks(channels=1)[:2]:
-        learner.learn(task, True, 300)
+    for task, steps in zip(tasks(channels=1), (300, 700), strict=False):
+        learner.learn(task, True, steps)
     return learner
 
 
@@ -178,11 +178,11 @@ def test_sizes(size, channels):
 
 def test_labels_grow_and_come_back_as_written(tmp_path):
     learner, images = tiny(), tasks()[0][:40]
-    learner.learn(images, ["b", "007", 7, "=x", -1] * 8, 2)
+    learner.learn(images, ["b", "007", 7, "=x", -2] * 8, 2)
     learner.learn(tasks()[1][:40], steps=2)
     learner.learn(images, np.array(["7", "new", "猫", "z"] * 10), 2)
     learner.save(tmp_path)
-    assert fastlife.load(tmp_path).labels == [-1, 7, "007", "=x", "b", "new", "z", "猫"]
+    assert fastlife.load(tmp_path).labels == [-2, 7, "007", "=x", "b", "new", "z", "猫"]
     assert set(learner.predict(images)) <= set(learner.labels)
 
 
@@ -349,7 +349,7 @@ def test_withholding_lasts_until_the_label_comes_again(method, tmp_path):
 def test_a_student_is_rebuilt_from_the_memories_alone(method):
     learner, tests = after_two_tasks(method), tasks("test", channels=1)[:2]
     before = learner.encode(tests[0])
-    rebuilt = learner.rebuild(steps=600)
+    rebuilt = learner.rebuild(steps=1000)
     assert torch.equal(before, learner.encode(tests[0]))
     for test in tests:
         found = evaluate(rebuilt, test)

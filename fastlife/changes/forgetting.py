@@ -60,14 +60,17 @@ def _signature_from_replay(state: State, domain: Domain) -> None:
 
 
 def _relearn(state: State, memory: Memory, steps: int | None, trainer: Trainer) -> None:
-    """A new expert takes its place, and learns the replay of its remaining clusters."""
+    """If it is an expert, a new one takes its place, and learns the replay of its remaining clusters."""
     replay, contents = state.replay(), memory.contents
+    contents.renew_codes(state.config.of(ExpertSettings).conditional)
+    if not memory.sampler():
+        return
     fresh = state.memories.put_empty(contents.id)
     fresh.contents, contents.solver, contents.optimiser_states = contents, None, {}
     state.grow()
     weights = replay.table.weights([contents.id], withheld=True)
     steps = steps or trainer.settings.steps_for(sum(domain.images for domain in contents.domains))
-    rehearsal = Rehearsal.of_replay(state.config, replay, replay.table, weights, steps)
+    rehearsal = Rehearsal.of_replay(state.config, replay, state.table(), weights, steps)
     with evaluating():
         fresh.start_at(rehearsal.for_expert(fresh)().images.mean((0, 2, 3)))
     retrain(state, fresh, rehearsal, f"expert {contents.id}", trainer)
@@ -88,14 +91,15 @@ def _drop_clusters(
         if not memory.contents.domains:
             state.memories.drop(memory)
     if not len(state.memories):
-        raise InputError("no generator would have anything left to draw; forget the remaining tasks too")
+        tasks = ", ".join(task["name"] for task in state.tasks)
+        raise InputError(f"too few images would be left for any generator to draw; forget {tasks} whole")
     state.set_labels(labels)
     state.student.prior.keep(state.table().id)
     for id, domain in state.memories.domains.items():
         if id in touched:
             _signature_from_replay(state, domain)
     for memory in changed:
-        if memory.contents.domains and memory.sampler():
+        if memory.contents.domains:
             _relearn(state, memory, steps, trainer)
     rebuild_student(state, steps, trainer)
 
@@ -129,8 +133,7 @@ def _finish(
 
 def _drop_records(state: State, names: set[str]) -> None:
     state.tasks = [task for task in state.tasks if task["name"] not in names]
-    parts = names | {part for name in names for part in name.split(" + ")}  # a stream is named after its sources
-    state.sources = {key: source for key, source in state.sources.items() if source["name"] not in parts}
+    state.sources = {key: source for key, source in state.sources.items() if source["task"] not in names}
     for domain in state.memories.domains.values():
         domain.tasks = [name for name in domain.tasks if name not in names]
 
@@ -177,6 +180,13 @@ def forget_label(state: State, label: Label, steps: int | None, trainer: Trainer
         return cluster.label == name or (cluster.label == POOL and cluster.domain in pooled_in)
 
     state.gaussians = state.gaussians.without_label(name)
+    counts = {task["name"]: 0 for task in state.tasks}
+    for task in state.tasks:
+        count = sum(entry["images"] for entry in task.get("classes", []) if str(entry["label"]) == name)
+        task["images"] -= count
+        counts[task["name"]] += count
+    for source in state.sources.values():
+        source["reduced"] = source.get("reduced") or bool(counts.get(source["task"]))
     remaining = {task for cluster in _clusters(state) if not goes(cluster) for task in cluster.tasks}
     remaining |= {task for task, _ in state.gaussians.sums}
     _drop_records(state, {task["name"] for task in state.tasks} - remaining)

@@ -7,9 +7,10 @@ from fastlife.config import adjustable
 from fastlife.data.labels import reconciled
 from fastlife.errors import InputError
 from fastlife.memories import reservoir
+from fastlife.memories.gaussian import GaussianMemory
 from fastlife.memories.vae import VaeSettings
 from fastlife.settings import declarations
-from fastlife.state import State
+from fastlife.state import State, free_name
 from fastlife.tasks.rebuilding import require_replay
 from fastlife.types import Record
 
@@ -29,6 +30,8 @@ def require_mergeable(first: State, second: State) -> None:
     for state in (first, second):
         state.require_learnt()
     ours, theirs, free = first.config.flat(), second.config.flat(), {"seed", *adjustable(declarations())}
+    if ours["bits"] and theirs["bits"]:
+        free.remove("bits")
     for name in ours:
         if name not in free and ours[name] != theirs.get(name):
             raise InputError(
@@ -44,7 +47,7 @@ def require_mergeable(first: State, second: State) -> None:
         )
     if first.config.of(VaeSettings).shared_trunk:
         raise InputError("each run's components share a trunk of their own; make the runs with shared_trunk false")
-    if both := [source["name"] for key, source in second.sources.items() if key in first.sources]:
+    if both := [source["task"] for key, source in second.sources.items() if key in first.sources]:
         raise InputError(f"two of the runs have learnt {both[0]}, which would count twice; forget it in one of them")
     if first.parts.generative:
         require_replay(second, second.replay())
@@ -62,8 +65,28 @@ def _renumbered(task: Record, offset: int) -> Record:
     return task
 
 
+def _rename_tasks(other: State, state: State) -> None:
+    """So that none has the name of one of the state's."""
+    taken, names = list(state.tasks), {}
+    for task in other.tasks:
+        if task["name"] not in names:
+            names[task["name"]] = free_name(task["name"], taken)
+        task["name"] = names[task["name"]]
+        taken.append(task)
+    for memory in other.memories:
+        for part in [*memory.contents.domains, *memory.contents.clusters]:
+            part.tasks = [names.get(name, name) for name in part.tasks]  # type: ignore[attr-defined]
+    for source in other.sources.values():
+        source["task"] = names[source["task"]]
+    other.gaussians = GaussianMemory(
+        {(names[task], labelled): own for (task, labelled), own in other.gaussians.sums.items()}
+    )
+
+
 def absorb(state: State, other: State) -> None:
     """Moves the other's memories here, under new ids. Labels meet by name. The student has yet to be rebuilt."""
+    _rename_tasks(other, state)
+    state.config = state.config.changed(bits=state.config.bits or other.config.bits)
     spelt = [label for label in reconciled(state.labels, other.labels) if label is not None]
     respell(other, dict(zip(map(str, other.labels), spelt, strict=True)))
     other.labels = spelt

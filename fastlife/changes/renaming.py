@@ -1,12 +1,13 @@
 """Mending a label's name, or joining it to another label."""
 
 import copy
+import re
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from fastlife.data.labels import as_label
+from fastlife.data.labels import as_label, reconciled
 from fastlife.errors import InputError
 from fastlife.state import State
 from fastlife.students import ConditionalAutoencoder
@@ -62,7 +63,10 @@ def _join_in_networks(state: State, old: int, new: int, steps: int | None, train
 
 
 def rename(state: State, old: Label, new: Label, steps: int | None, trainer: Trainer) -> None:
-    index, label = state.label_index(old), as_label(new)
+    index = state.label_index(old)
+    if isinstance(state.labels[index], int) and re.fullmatch(r"0|-?[1-9][0-9]*", str(new)):  # as typed in a command
+        new = int(new)
+    (label,) = reconciled(state.labels[:index] + state.labels[index + 1 :], [as_label(new)])
     if label is None:
         raise InputError(f"{new!r} marks an unlabelled image; give a name")
     names = [str(known) for known in state.labels]

@@ -46,10 +46,11 @@ def forget(
         learner = fastlife.load(run, device=device)
         if task:
             require_tasks(learner.state, task)
-        elif label is not None:
-            learner.state.label_index(label)
+            images = sum(record["images"] for record in learner.tasks if record["name"] in task)
+        else:
+            images = summary(folder)["classes"][learner.state.label_index(str(label))]["images"]
         if not yes:
-            _confirm(f"Forget {what} for good? This cannot be undone.")
+            _confirm(f"Forget {what}, of {images} images, for good? This cannot be undone.")
         with progress() as show:
             learner.forget(task or None, label, steps=steps, callbacks=[show])
         learner.write(folder)

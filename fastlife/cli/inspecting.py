@@ -11,13 +11,16 @@ from fastlife.runs.summary import explain, summary
 def check(
     run: options.Run,
     source: options.Source,
+    bits: options.Bits = None,
     skip_unreadable: options.SkipUnreadable = False,
     device: options.Device = "auto",
     backend: options.Backend = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Say whether SOURCE would get a new expert, and why. Changes nothing."""
-    decision = fastlife.load(run, device=device, backend=backend, skip_unreadable=skip_unreadable).check(source)
+    decision = fastlife.load(run, device=device, backend=backend, bits=bits, skip_unreadable=skip_unreadable).check(
+        source
+    )
     scores = table(["expert", "score"], zip(decision["experts"], decision["scores"], strict=True))
     answer({**decision, "reason": explain(decision)}, as_json, f"{decision['decision']}: {explain(decision)}", *scores)
 

@@ -18,7 +18,6 @@ from fastlife.runs import RunFolder
 from fastlife.runs.outputs import LOG
 from fastlife.runs.summary import summary
 from fastlife.training.launch import is_first
-from fastlife.types import Record
 
 
 def learn(
@@ -99,7 +98,7 @@ def learn(
         show = stack.enter_context(progress(is_first()))
         reading = Reading(learner.state, call.skip_unreadable, [show])
 
-        def read_and_learn(some: Sequence[tuple[str, str | None]]) -> list[Record]:
+        def read_and_learn(some: Sequence[tuple[str, str | None]]) -> list[dict[str, Any]]:
             tasks = []
             with distributed.failing_together():
                 checkpoint = resuming.reading_checkpoint(folder, checkpoint_seconds, claim)

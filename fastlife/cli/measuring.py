@@ -16,6 +16,7 @@ def eval_(
     run: options.Run,
     sources: options.Sources,
     label_file: options.LabelFile = None,
+    bits: options.Bits = None,
     skip_unreadable: options.SkipUnreadable = False,
     frechet: Annotated[
         bool, Option("--frechet", help="Also the Fréchet distances of reconstructions and samples.")
@@ -31,7 +32,10 @@ def eval_(
 
     A source with splits is read at its test split.
     """
-    learner, results = fastlife.load(run, device=device, backend=backend, skip_unreadable=skip_unreadable), []
+    learner, results = (
+        fastlife.load(run, device=device, backend=backend, bits=bits, skip_unreadable=skip_unreadable),
+        [],
+    )
     with progress() as show:
         for done, source in enumerate(sources):
             show({"event": "busy", "name": "measuring", "done": done, "total": len(sources)})

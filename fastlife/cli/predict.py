@@ -62,6 +62,7 @@ def predict(
     source: options.Source,
     output: options.Output = Path("predictions.csv"),
     top: Annotated[int, Option(min=1, help="Give this many labels, the likeliest first.")] = 1,
+    bits: options.Bits = None,
     skip_unreadable: options.SkipUnreadable = False,
     teacher: options.Teacher = False,
     device: options.Device = "auto",
@@ -69,7 +70,7 @@ def predict(
     as_json: options.Json = False,
 ) -> None:
     """Write a CSV with each image's name, expert, novelty score, label and confidence, and whether it is unknown."""
-    learner = fastlife.load(run, device=device, backend=backend, skip_unreadable=skip_unreadable)
+    learner = fastlife.load(run, device=device, backend=backend, bits=bits, skip_unreadable=skip_unreadable)
     rows: list[Any] = []
     with destination(output, ".csv", ".txt"), progress() as show:
         for columns in _columns(learner, source, teacher, top):

@@ -34,6 +34,11 @@ class Domain:
             self.signature[name] = self.signature[name] + moments if name in self.signature else moments
 
 
+def _codes(indices: range, conditional: bool) -> Tensor:
+    """A generator that is not conditional gets one code for all."""
+    return torch.stack([code(index if conditional else 0) for index in indices])
+
+
 class Contents(Trainable):
     """The buffers have a row for each cluster."""
 
@@ -65,9 +70,9 @@ class Contents(Trainable):
         return found
 
     def new_codes(self, count: int, conditional: bool) -> Tensor:
-        """For clusters about to be added. A generator that is not conditional gets one code for all."""
+        """For clusters about to be added."""
         taken = sum(not cluster.rare for cluster in self.clusters)
-        return torch.stack([code(taken + number if conditional else 0) for number in range(count)])
+        return _codes(range(taken, taken + count), conditional)
 
     def add(self, clusters: Sequence[Cluster], codes: Tensor, centres: Tensor) -> list[int]:
         """Returns their positions."""
@@ -92,6 +97,12 @@ class Contents(Trainable):
         self.clusters = list(itertools.compress(self.clusters, kept))
         self.codes, self.centres, self.latents = self.codes[kept], self.centres[kept], self.latents[kept]
         self.domains = [domain for domain in self.domains if domain.id in drawable]
+
+    def renew_codes(self, conditional: bool) -> None:
+        """After clusters have been dropped, so that `new_codes` repeats none. The generator has yet to learn them."""
+        drawable = [not cluster.rare for cluster in self.clusters]
+        self.codes = self.codes.clone()
+        self.codes[drawable] = _codes(range(sum(drawable)), conditional).to(self.codes)
 
     def renumber(self, offset: int, cluster_offset: int) -> None:
         self.id += offset

@@ -34,13 +34,9 @@ def scatter_of(parts: Sequence[Tensor], width: int) -> Tensor:
     return total + _gram(torch.cat(factors)) if factors else total
 
 
-def _compact(parts: Sequence[Tensor], width: int, rank: int) -> Tensor:
-    """Their sum in the smaller form. A factor is rotated to its principal axes, so that no row is one image's."""
-    if rank > width // 2 or any(part.ndim == 1 for part in parts):
-        return scatter_of(parts, width)[_triangle(width)].float()
-    rows = torch.cat([part.double() for part in parts])
-    axes = torch.linalg.eigh(rows @ rows.T).eigenvectors.flip(1)[:, :rank]
-    return (axes.T @ rows).float()
+def _principal_axes(rows: Tensor) -> Tensor:
+    """The same scatter in one row fewer, none of which is one image's. The rows must have that much less rank."""
+    return torch.linalg.eigh(rows @ rows.T).eigenvectors[:, 1:].T @ rows
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ class ClassMoments:
     labels: Sequence[str | None]  # None for unlabelled images
     counts: Tensor
     means: Tensor  # [classes, d]
-    scatter: Tensor  # its upper triangle, flat; or, where that is smaller, a factor F [rank, d] of F^T F
+    scatter: Tensor  # its upper triangle, flat; or, while that is not of full rank, a factor F [rank, d] of F^T F
     freedom: int  # the scatter's degrees of freedom
 
     @classmethod
@@ -58,35 +54,53 @@ class ClassMoments:
         singles = cls(labels, torch.ones(len(labels), dtype=torch.int64), features, features[:0], 0)
         return cls.total([singles])
 
+    def _factors(self) -> Sequence[Tensor]:
+        """A factor has its rows class by class, so that a class can be taken out of it."""
+        return self.scatter.split((self.counts - 1).tolist())
+
     @classmethod
-    def total(cls, parts: Sequence["ClassMoments"]) -> "ClassMoments":
-        """Classes of one name become one."""
+    def total(cls, parts: Sequence["ClassMoments"], separable: bool = True) -> "ClassMoments":
+        """Classes of one name become one. Without `separable`, the scatter is a triangle whatever its rank."""
         named = [label for part in parts for label in part.labels]
         labels = sorted(set(named), key=str)
         position = {label: index for index, label in enumerate(labels)}
         index = torch.tensor([position[label] for label in named])
         counts = torch.cat([part.counts for part in parts])
         means = torch.cat([part.means for part in parts]).double()
+        width = means.shape[1]
 
         totals = torch.zeros(len(labels), dtype=torch.int64).index_add_(0, index, counts)
-        sums = means.new_zeros(len(labels), means.shape[1]).index_add_(0, index, counts[:, None] * means)
-        joint_means = sums / totals[:, None]
-        repeated = index.bincount()[index] > 1
-        between = (counts[:, None].sqrt() * (means - joint_means[index]))[repeated]
+        joint_means = (
+            means.new_zeros(len(labels), width).index_add_(0, index, counts[:, None] * means) / totals[:, None]
+        )
+        between = counts[:, None].sqrt() * (means - joint_means[index])
         freedom = sum(part.freedom for part in parts) + len(named) - len(labels)
-        scatter = _compact([between, *(part.scatter for part in parts)], means.shape[1], freedom)
+        if separable and freedom < width and all(part.scatter.ndim == 2 for part in parts):
+            factors = [factor for part in parts for factor in part._factors()]
+            rows = []
+            for number in range(len(labels)):
+                members = (index == number).nonzero()[:, 0]
+                rows += [*(factors[member] for member in members), _principal_axes(between[members]).float()]
+            scatter = torch.cat(rows)
+        else:
+            scatter = scatter_of([between, *(part.scatter for part in parts)], width)[_triangle(width)].float()
         return cls(labels, totals, joint_means.float(), scatter, freedom)
 
     def in_order(self, labels: Sequence[str]) -> "ClassMoments":
+        """Its scatter must be a triangle."""
         position = {label: index for index, label in enumerate(self.labels)}
         order = [position[label] for label in labels]
         return replace(self, labels=labels, counts=self.counts[order], means=self.means[order])
 
     def without(self, label: str) -> "ClassMoments":
-        """The class's share of the scatter cannot be taken out. That says how its images varied, not what they were."""
+        """From a triangle, the class's share of the scatter cannot be taken out."""
         kept = [own != label for own in self.labels]
         labels = [own for own in self.labels if own != label]
-        return replace(self, labels=labels, counts=self.counts[kept], means=self.means[kept])
+        rest = replace(self, labels=labels, counts=self.counts[kept], means=self.means[kept])
+        if self.scatter.ndim == 1:
+            return rest
+        scatter = self.scatter[torch.tensor(kept).repeat_interleave(self.counts - 1)]
+        return replace(rest, scatter=scatter, freedom=len(scatter))
 
 
 Key = tuple[str, bool]  # a task's name, and whether these of its images have labels
@@ -104,7 +118,7 @@ class GaussianMemory:
 
     def total(self, labelled: bool) -> ClassMoments | None:
         parts = [moments for key, moments in sorted(self.sums.items()) if key[1] == labelled]
-        return ClassMoments.total(parts) if parts else None
+        return ClassMoments.total(parts, separable=False) if parts else None
 
     def without_tasks(self, names: set[str]) -> "GaussianMemory":
         return GaussianMemory({key: moments for key, moments in self.sums.items() if key[0] not in names})

@@ -83,6 +83,9 @@ class RunFolder:
             raise damaged
         return migrated(body)
 
+    def revision(self) -> int:
+        return int(self.manifest()["current"]["learner"]["revision"]) if self.exists() else 0
+
     def origin(self) -> str | None:
         """What identifies the current state, if there is one that has ever learnt anything."""
         current = self.manifest()["current"] if self.exists() else None
