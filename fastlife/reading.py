@@ -15,6 +15,7 @@ import torch
 from fastlife.data import Images, Reader
 from fastlife.data.images import join
 from fastlife.data.sources import Source, is_stream, name_of
+from fastlife.embedding import embed
 from fastlife.errors import InputError
 from fastlife.methods import METHODS
 from fastlife.nn.backbones import Backbone
@@ -31,8 +32,7 @@ log = logging.getLogger("fastlife")
 
 def embedded(backbone: Backbone, images: Images) -> Images:
     assert images.views is not None
-    features = backbone.embed(torch.from_numpy(images.views).permute(0, 3, 1, 2))
-    return dataclasses.replace(images, views=None, features=features.numpy(force=True))
+    return dataclasses.replace(images, views=None, features=embed(backbone, images.views))
 
 
 @dataclasses.dataclass

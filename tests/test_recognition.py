@@ -1,5 +1,6 @@
 """The backbone, its memory of sums, and its head. A small random network stands in for a pretrained one."""
 
+import copy
 import csv
 import functools
 from dataclasses import replace
@@ -237,3 +238,23 @@ def test_two_processes_share_the_embedding(tmp_path):
 def test_a_module_that_gives_no_features_is_refused():
     with pytest.raises(InputError, match="your backbone gives"):
         fastlife.create("gaussian", backbone=nn.Conv2d(3, 4, 3))
+
+
+def test_the_small_backbone_is_timms_in_pytorch_and_in_onnx_runtime(offline, monkeypatch, tmp_path):
+    made, create = [], timm.create_model
+
+    def remembered(*arguments, **options):
+        model = create(*arguments, **options).train()
+        model(torch.rand(4, 3, 64, 64))  # gives its batch norms statistics to fold
+        made.append(copy.deepcopy(model).eval())
+        return model
+
+    monkeypatch.setattr(timm, "create_model", remembered)
+    learner, images = fastlife.create("gaussian", device="cpu"), noise(256, 3)
+    learner.learn(images, [0, 1] * 6)
+    x, backbone = torch.from_numpy(images).permute(0, 3, 1, 2) / 255, learner.state.backbone
+    means = made[0].forward_features((x - backbone.mean) / backbone.deviation).mean((2, 3))
+    expected = nn.functional.normalize((means + 1e-4).sqrt())
+    learner.export(tmp_path)
+    for found in learner.embed(images), backbone.embed(x), Runtime(tmp_path).embed(images):
+        assert error(found, expected) < 1e-4

@@ -64,6 +64,12 @@ def to_uint8(pixels: Array) -> Array:
     return pixels if pixels.dtype == np.uint8 else np.rint(pixels * 255).astype(np.uint8)
 
 
+def to_floats(pixels: Array) -> Array:
+    """NHWC pixels as the NCHW floats that an ONNX graph reads."""
+    values = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
+    return values / np.float32(255) if values.dtype == np.uint8 else values
+
+
 def concatenated(parts: Sequence[Array]) -> Array:
     """Floats stay floats only if every part holds them."""
     if any(part.dtype == np.uint8 for part in parts):

@@ -14,7 +14,7 @@ from .batches import Format
 from .errors import InputError
 from .inputs import read_all
 from .metadata import ROWS, unpack
-from .preprocess import Array
+from .preprocess import Array, to_floats
 
 File = str | os.PathLike[str]
 BATCH, BACKBONE_BATCH = 256, 8
@@ -39,11 +39,6 @@ def session(
 
 def _metadata(model: Any, key: str) -> Any:
     return json.loads(model.get_modelmeta().custom_metadata_map[key])
-
-
-def _floats(pixels: Array) -> Array:
-    values = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
-    return values / np.float32(255) if values.dtype == np.uint8 else values
 
 
 class Runtime:
@@ -84,10 +79,10 @@ class Runtime:
         form = Format(settings["size"], settings["channels"], settings.get("bits"), side if of_backbone else None)
         for batch in read_all(images, form):
             if of_student:
-                yield of_student, self._session_without("backbone").run(of_student, {"image": _floats(batch.pixels)})
+                yield of_student, self._session_without("backbone").run(of_student, {"image": to_floats(batch.pixels)})
             if batch.views is not None:
                 for views in np.split(batch.views, range(BACKBONE_BATCH, len(batch), BACKBONE_BATCH)):
-                    yield of_backbone, self._session_without("student").run(of_backbone, {"image": _floats(views)})
+                    yield of_backbone, self._session_without("student").run(of_backbone, {"image": to_floats(views)})
 
     def run(self, images: Any, outputs: Sequence[str] | None = None) -> dict[str, Array]:
         """The outputs by name, or all of them. A backbone, or the student beside it, runs only if it is asked for."""

@@ -34,10 +34,11 @@ class Graph:
         self.nodes.append(helper.make_node(kind, names, [name or node], node, **attributes))
         return name or node
 
-    def reduce(self, kind: str, x: Operand, axis: int, keep: bool = False) -> str:
+    def reduce(self, kind: str, x: Operand, axes: int | Sequence[int], keep: bool = False) -> str:
+        listed = [axes] if isinstance(axes, int) else list(axes)
         if self.opset < 18:
-            return self(kind, x, axes=[axis], keepdims=int(keep))
-        return self(kind, x, [axis], keepdims=int(keep))
+            return self(kind, x, axes=listed, keepdims=int(keep))
+        return self(kind, x, listed, keepdims=int(keep))
 
     def named_constant(self, name: str, value: Array) -> str:
         self.constants.append(numpy_helper.from_array(value, name))

@@ -23,6 +23,7 @@ from fastlife.deploy import layers
 from fastlife.deploy.graph import Graph
 from fastlife.errors import InputError
 from fastlife.nn import Network
+from fastlife.nn.backbones import Backbone
 from fastlife.ops.plain import is_plain, plan
 
 EXPORTER_OPSET = 18  # the oldest that torch.onnx.export writes
@@ -90,6 +91,20 @@ def _pool(g: Graph, x: str, cell: int) -> str:
     return x if cell == 1 else g("AveragePool", x, kernel_shape=[cell] * 2, strides=[cell] * 2)
 
 
+def _convolution(g: Graph, layer: nn.Conv2d, x: str) -> str:
+    weights = (layers.array(tensor) for tensor in (layer.weight, layer.bias) if tensor is not None)
+    geometry: dict[str, Any] = {"strides": layer.stride, "pads": [*layer.padding] * 2, "dilations": layer.dilation}
+    return g("Conv", x, *weights, group=layer.groups, **geometry)
+
+
+# The layers of the small backbone.
+MODULES: dict[type, Callable[[Graph, Any, str], str]] = {
+    nn.Conv2d: _convolution,
+    nn.ReLU: lambda g, layer, x: g("Relu", x),
+    nn.Identity: lambda g, layer, x: x,
+}
+
+
 def _node(kind: str) -> Callable[..., str]:
     return lambda g, *operands: g(kind, *operands)
 
@@ -109,6 +124,8 @@ OPERATIONS: dict[Any, Callable[..., str]] = {
     "sqrt": _node("Sqrt"),
     "float": _node("Identity"),
     "to": lambda g, x, dtype: x,  # everything here is float32
+    F.normalize: lambda g, x, **defaults: g("LpNormalization", x, axis=1),
+    "mean": lambda g, x, axes: g.reduce("ReduceMean", x, axes),
     "exp": _node("Exp"),
     "minimum": _node("Min"),
     "amax": lambda g, x, axis: g.reduce("ReduceMax", x, axis),
@@ -157,9 +174,13 @@ class _Writer(fx.Interpreter):
     def _network(self, node: fx.Node) -> str:
         network, source = self.fetch_attr(str(node.target)), node.all_input_nodes[0]
         x = self.env[source]
+        if not isinstance(network, Network):
+            return MODULES[type(network)](self.g, network, self.names[source])
         if twins := [own for own in self.names if (own.op, own.target, own.args) == (node.op, node.target, node.args)]:
             return self.names[twins[0]]
         if not is_plain(network.layers, x):
+            if isinstance(backbone := network.layers[0], Backbone) and backbone.traceable:
+                return self.g.include(of_backbone(backbone), self.names[source])[0]
             return self.g.include(by_torch(network.layers, x), self.names[source])[0]
         whole, count = plan(network.layers, x), _means_only(node)
         shortened = layers.first_outputs(whole, count) if count else None
@@ -231,3 +252,21 @@ def to_onnx(module: nn.Module, source: str, x: Tensor, metadata: Mapping[str, An
         g = Graph(EXPORTER_OPSET)
         write(g, module, source, x, compact)
     return g.model({source: x.shape[1:]}, outputs, metadata)
+
+
+class _Embedding(nn.Module):
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        return {"embedding": self.backbone(x)}
+
+
+@torch.no_grad()
+def of_backbone(backbone: Backbone) -> onnx.ModelProto:
+    """For one on the CPU that is `traceable`. It takes a small part of the time that torch.onnx.export would."""
+    module, x = _Embedding(backbone), torch.zeros(1, 3, backbone.side, backbone.side)
+    writer = _Writer(module, _Tracer().trace(module), Graph(EXPORTER_OPSET), "image", compact=False)
+    writer.run(x)
+    return writer.g.model({"image": x.shape[1:]}, writer.outputs, {})

@@ -76,6 +76,7 @@ class Backbone(nn.Module):
     def __init__(self, network: nn.Module, side: int, mean: tuple[float, ...], deviation: tuple[float, ...]) -> None:
         super().__init__()
         self.network, self.side = network.eval().requires_grad_(False), side
+        self.traceable = isinstance(network, RootOfMeans)  # whether `deploy.tracing` can write it by itself
         self.register_buffer("mean", torch.tensor(mean).view(1, 3, 1, 1))
         self.register_buffer("deviation", torch.tensor(deviation).view(1, 3, 1, 1))
         self.eval()
