@@ -36,6 +36,7 @@ sanitize: $(READY)
 
 bench: $(READY)
 	$(BIN)/pytest -q bench/test_cpu.py bench/test_onnx.py --benchmark-quiet --table bench/results/cpu.json
+	$(BIN)/pytest -q bench/test_reading.py bench/test_recognition.py --benchmark-quiet --table bench/results/photos.json
 
 # Uses the Python that is already there, and no network. It needs the dev dependencies and CMake.
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels:$(CURDIR)/export

@@ -54,10 +54,14 @@ def require_same_images(images: Images) -> None:
         distributed.require_same(content, f"hold different images as {images.name}; give every process the same")
 
 
+def require_translation(state: State, paired: bool) -> None:
+    if paired and not METHODS[state.config.method].translates:
+        raise InputError(f"{state.config.method} does not translate; use method gmm, or leave the targets out")
+
+
 def require_suitable(state: State, images: Images) -> None:
     name = state.config.method
-    if images.targets is not None and not METHODS[name].translates:
-        raise InputError(f"{name} does not translate; use method gmm, or leave the targets out")
+    require_translation(state, images.targets is not None)
     if METHODS[name].needs_labels and (images.labels is None or None in images.labels):
         raise InputError(f"{name} needs a label for every image, and {images.name} lacks some; learn with labels")
 

@@ -17,7 +17,7 @@ from fastlife.data.images import join
 from fastlife.data.sources import Source, is_stream, name_of
 from fastlife.embedding import embed
 from fastlife.errors import InputError
-from fastlife.methods import METHODS
+from fastlife.learning import require_same_images, require_translation
 from fastlife.nn.backbones import Backbone
 from fastlife.recognition.tally import Tallied, Tally
 from fastlife.runs.reading import ReadingCheckpoint
@@ -143,9 +143,7 @@ class Reading:
     ) -> Images:
         """This rank's reading of a task. It needs no other rank, and `shared` completes it."""
         name = name or name_of(source)
-        method = self.state.config.method
-        if targets is not None and not METHODS[method].translates:
-            raise InputError(f"{method} does not translate; use method gmm, or leave the targets out")
+        require_translation(self.state, targets is not None)
         source = self.choose_backbone(source)
         if not self.state.parts.generative:
             return self._tallied(source, labels, name, checkpoint)
@@ -158,8 +156,7 @@ def shared(images: Images) -> Images:
     """With the features that every rank has embedded."""
     if distributed.world() == 1:
         return images
-    content = images.fingerprint(ordered=True)
-    distributed.require_same(content, f"hold different images as {images.name}; give every process the same")
+    require_same_images(images)
     if isinstance(images, Tallied):
         tally = Tally()
         for own in distributed.gather(images.tally):
