@@ -14,7 +14,8 @@ import torch
 
 from fastlife.data import Images, Reader
 from fastlife.data.images import join
-from fastlife.data.sources import Source, is_stream, name_of
+from fastlife.data.items import is_used_up
+from fastlife.data.sources import Source, name_of
 from fastlife.embedding import embed
 from fastlife.errors import InputError
 from fastlife.learning import require_same_images, require_translation
@@ -63,7 +64,7 @@ class Reading:
         if state.config.backbone != "auto":
             return source
         first = source
-        if is_stream(source):
+        if is_used_up(source):
             source = iter(source)
             first = list(itertools.islice(source, 1))
             source = itertools.chain(first, source)
@@ -127,7 +128,7 @@ class Reading:
                     checkpoint.save(count, seen.hexdigest(), *tally.saved())
         if saved and checkpoint:
             checkpoint.discard()
-            if is_stream(source):
+            if is_used_up(source):
                 raise InputError(f"{name} is not the stream that was interrupted, which is now dropped; run this again")
             return self._tallied(source, labels, name, checkpoint)
         whole = join(hashes)

@@ -4,6 +4,7 @@ It is a script because Triton cannot compile in a process that has its interpret
 """
 
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -12,7 +13,9 @@ from triton.compiler import ASTSource
 
 import fastlife
 from fastlife.ops import backends, chain
+from fastlife.snapshots import restore, snapshot
 from fastlife.speed.cases import our_step
+from fastlife.state import State
 from fastlife_kernels import gpu
 from helpers import tasks
 
@@ -39,7 +42,10 @@ def in_bfloat16(self, *arguments, start=chain.Chain.__init__):
 
 learner = fastlife.create("dts", device="cpu")
 learner.learn(tasks()[0], steps=1)
-gpu.launch, backends._obstacle, learner.backend = record, lambda *_: None, "triton"
+gpu.launch, backends._obstacle = record, lambda *_: None
+on_triton = State(learner.config, replace(learner.state.environment, backend="triton"), learner.state.parts)
+restore(on_triton, *snapshot(learner.state))
+learner.state = on_triton
 fastlife.ops.forward(learner.state.student.decoder.layers, torch.zeros(64, 64), "triton")  # float32, as in inference
 chain.Chain.__init__ = in_bfloat16
 our_step(learner, tasks()[1])[0]()

@@ -115,7 +115,8 @@ def test_names_stay_text_in_the_csv_and_the_page(cli, tmp_path):
     )
     parser.feed(Path(cli("report", "run", "--json")["file"]).read_text(encoding="utf-8"))
     assert not {"script", "b", "link"} & {tag for tag, _ in tags}
-    assert [attributes["src"][:10] for tag, attributes in tags if tag == "img"] == ["data:image"] * 7
+    assert [attributes["src"][:10] for tag, attributes in tags if tag == "img"] == ["data:image"] * 9
+    assert [tag for tag, _ in tags].count("figcaption") == 4
     assert all(name in "".join(texts) for name in [*CLASSES.values(), "<b>july"])
     assert "forgetting" not in "".join(texts).lower()  # the page has no real image to measure that on
 

@@ -258,3 +258,8 @@ def test_the_small_backbone_is_timms_in_pytorch_and_in_onnx_runtime(offline, mon
     learner.export(tmp_path)
     for found in learner.embed(images), backbone.embed(x), Runtime(tmp_path).embed(images):
         assert error(found, expected) < 1e-4
+
+
+def test_choosing_takes_nothing_from_a_source_that_can_be_read_only_once():
+    learner, batches = tiny(backbone="auto"), np.split(noise(28, 1), 3)
+    assert learner.learn(iter(torch.utils.data.DataLoader(batches, None)), steps=1)["images"] == 12

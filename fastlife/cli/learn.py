@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -93,6 +94,8 @@ def learn(
         given |= {"device": call.device, "backend": call.backend}
         origin = folder.origin()  # a run that has learnt nothing yet takes any settings
         learner = fastlife.load(run, **given) if origin else fastlife.create(**given)
+        if is_first() and not origin and learner.config.backbone == "none" and given.get("backbone", "auto") == "auto":
+            logging.getLogger("fastlife").info("backbone: none, as this method or preset has a classifier of its own")
         stack.enter_context(distributed.launched(learner.device))
         distributed.require_same(origin, f"do not share {run}; put the run where every process sees it")
         show = stack.enter_context(progress(is_first()))

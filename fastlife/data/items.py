@@ -23,6 +23,12 @@ def is_stream(source: Any) -> bool:
     return isinstance(source, Iterable) and not isinstance(source, Sized) and not is_encoded(source)
 
 
+def is_used_up(source: Any) -> bool:
+    """Whether reading the source may use it up. A progress bar around a generator has a length, but does."""
+    repeatable = hasattr(source, "__getitem__") or isinstance(source, DataLoader) or is_encoded(source)
+    return is_stream(source) or (isinstance(source, Iterable) and not repeatable)
+
+
 def is_shuffled(source: Any) -> bool:
     """Whether the source is a DataLoader that may not keep the order of its images."""
     if not isinstance(source, DataLoader) or isinstance(source.dataset, IterableDataset):
