@@ -39,8 +39,8 @@ SMALL = {
 
 
 @functools.cache
-def after_two_tasks(method, seed=0):
-    learner = tiny(method, seed=seed, **SMALL)
+def after_two_tasks(method):
+    learner = tiny(method, **SMALL)
     for task, steps in zip(tasks(channels=1), (300, 700), strict=False):
         learner.learn(task, True, steps)
     return learner
@@ -49,14 +49,20 @@ def after_two_tasks(method, seed=0):
 @pytest.mark.parametrize("method", [*METHODS, "lts", "reservoir", "joint"])
 def test_the_first_task_is_kept_where_fine_tuning_forgets_it(method):
     first, second = tasks("test", channels=1)[:2]
-    kept, baselines = (
-        evaluate(after_two_tasks(method), first),
-        [evaluate(after_two_tasks("finetune", s), first) for s in range(3)],
-    )
-    lost = {key: np.median([result[key] for result in baselines]) for key in ("mse", "accuracy")}  # it varies by seed
+    kept, lost = (evaluate(after_two_tasks(name), first) for name in (method, "finetune"))
     assert kept["mse"] < lost["mse"] / 3
-    assert kept["accuracy"] > 0.8 > 0.1 > lost["accuracy"]
+    assert kept["accuracy"] > 0.8
     assert evaluate(after_two_tasks(method), second)["accuracy"] > 0.7
+
+
+def test_fine_tuning_forgets_the_first_tasks_labels():
+    learners = (tiny("finetune", seed=seed, **SMALL) for seed in range(3))  # a lucky seed keeps some
+    accuracies = []
+    for learner in learners:
+        for task in tasks(channels=1)[:2]:
+            learner.learn(task, True, 300)
+        accuracies.append(evaluate(learner, tasks("test", channels=1)[0])["accuracy"])
+    assert np.median(accuracies) < 0.1
 
 
 @pytest.mark.parametrize("method", METHODS)

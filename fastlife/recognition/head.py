@@ -13,21 +13,26 @@ from torch import Tensor, nn
 from fastlife.memories.gaussian import ClassMoments, GaussianMemory, scatter_of
 from fastlife.types import Label
 
-SHRINKAGE = 1.0  # the ridge on the covariance, in units of its mean eigenvalue
 USUAL_VARIANCE = 0.3  # of a class in all directions together, for classes that have shown none
 ALIGNMENT = 2.0  # how far the angle to a class counts in the score, beside the distance to it
 THRESHOLD = 2.5  # the score above which an image is unknown
 CLOSE = 0.35  # the cosine between two classes' means from which they are confused
 
 
-def _sharpness(cosine: float, reliability: float) -> float:
+def _shrinkage(width: int, freedom: int) -> float:
+    """The ridge on the covariance, in units of its mean eigenvalue. Many images need less."""
+    return min(1.0, max(0.1, 2.5 * width / max(1, freedom)))
+
+
+def _sharpness(cosine: float, reliability: float, shrinkage: float) -> float:
     """The factor from cosines to calibrated logits. It is lower where the means are less certain."""
-    return 41 * cosine**0.2 * reliability**0.75
+    return 41 * cosine**0.2 * reliability**0.75 / shrinkage**0.05
 
 
-def _limit(classes: int) -> float:
+def _limit(classes: int, shrinkage: float) -> float:
     """What the score, before it is scaled, exceeds for 5% of familiar images."""
-    return 1.45 if classes == 1 else math.exp(1.08 / math.sqrt(classes) - 0.35)
+    limit = 1.45 if classes == 1 else math.exp(1.08 / math.sqrt(classes) - 0.35)
+    return limit / shrinkage**0.05
 
 
 class Classes(nn.Module):
@@ -45,10 +50,11 @@ class Classes(nn.Module):
         values, vectors = torch.linalg.eigh(scatter_of([moments.scatter], width) / max(1, moments.freedom))
         values = values.clamp(min=0)
         varies = float(values.sum()) > 1e-4
-        ridge = SHRINKAGE * (float(values.sum()) if varies else USUAL_VARIANCE) / width
+        shrinkage = _shrinkage(width, moments.freedom)
+        ridge = shrinkage * (float(values.sum()) if varies else USUAL_VARIANCE) / width
         # A new image lies further out than the learnt ones did. This is generalised cross-validation's estimate.
         learnt_distance = float((values / (values + ridge)).sum())
-        distance = learnt_distance / (1 - learnt_distance / moments.freedom) if varies else width / SHRINKAGE
+        distance = learnt_distance / (1 - learnt_distance / moments.freedom) if varies else width / shrinkage
 
         whitening, centre = vectors * (values + ridge).rsqrt(), means.mean(0)
         whitened = (means - centre) @ whitening
@@ -56,8 +62,8 @@ class Classes(nn.Module):
         noise = distance / counts  # in each mean's squared length
         signal = (lengths.square() - noise).clamp(min=0.05 * noise)
         cosine = signal / ((signal + distance) * (signal + noise)).sqrt()  # between a new image and its class's mean
-        self.sharpness = _sharpness(float(cosine.mean()), float((signal / (signal + noise)).mean()))
-        self.scale = THRESHOLD / _limit(len(means))
+        self.sharpness = _sharpness(float(cosine.mean()), float((signal / (signal + noise)).mean()), shrinkage)
+        self.scale = THRESHOLD / _limit(len(means), shrinkage)
 
         buffers = {
             "centre": centre,
