@@ -26,7 +26,10 @@ def compare(benchmark):
     def run(case, target=None, **more):
         row = race(case) | {"target": target, "hardware": hardware(case.device), **more}
         benchmark.extra_info.update(row)
-        benchmark.pedantic(lambda: (case.ours(), case.device.type == "cuda" and torch.cuda.synchronize()), rounds=5)
+        benchmark.pedantic(
+            lambda: (case.ours(), case.device.type == "cuda" and torch.cuda.synchronize()),
+            rounds=5 if row["ms"] < 1000 else 1,
+        )
         ROWS.append(row)
         assert row["ms"] > 0
 

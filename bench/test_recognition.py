@@ -42,19 +42,24 @@ def python(*arguments):
     subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
 
 
-def test_learn_and_predict(compare, tmp_path):
-    run, train = tmp_path / "run", PHOTOS / "train"
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("commands")
 
-    def learn():
-        shutil.rmtree(run, ignore_errors=True)
-        python("-m", "fastlife", "learn", run, train, "--labels", "--method", "gaussian")
 
-    def predict():
-        python("-m", "fastlife", "predict", run, train, "-o", tmp_path / "out.csv")
+@pytest.mark.parametrize("command", ["learn", "predict"])
+def test_commands(compare, folder, command):
+    """`predict` uses what `learn` has saved."""
+    run, train = folder / "run", PHOTOS / "train"
 
-    for ours in learn, predict:
-        stock = {"the usual script": lambda ours=ours: python("-c", SCRIPT, ours.__name__, train, tmp_path / "head")}
-        compare(Case(f"gaussian {ours.__name__}, 2,020 JPEGs", CPU, ours, stock), 2)
+    def ours():
+        if command == "learn":
+            shutil.rmtree(run, ignore_errors=True)
+        options = ["--labels", "--method", "gaussian"] if command == "learn" else ["-o", folder / "out.csv"]
+        python("-m", "fastlife", command, run, train, *options)
+
+    stock = {"the usual script": lambda: python("-c", SCRIPT, command, train, folder / "head")}
+    compare(Case(f"gaussian {command}, 2,020 JPEGs", CPU, ours, stock), 2)
 
 
 @pytest.mark.parametrize("backbone", ["small", "accurate"])

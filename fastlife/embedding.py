@@ -1,7 +1,7 @@
 """A backbone's features of photos at its side, by the quickest means that the device has."""
 
-import functools
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from fastlife.nn.backbones import Backbone
 from fastlife.types import Array
 from fastlife_export.preprocess import to_floats
 
-BATCH = 8  # a few images at a time stay in the cache
+BATCH = 2  # a few images at a time stay in the cache
 _sessions: weakref.WeakKeyDictionary[Backbone, Any] = weakref.WeakKeyDictionary()
 
 
@@ -20,7 +20,7 @@ def _session(backbone: Backbone) -> Any:
     from fastlife_export.runtime import session
 
     if backbone not in _sessions:
-        _sessions[backbone] = session(of_backbone(backbone).SerializeToString(), threads=torch.get_num_threads())
+        _sessions[backbone] = session(of_backbone(backbone).SerializeToString(), threads=1)
     return _sessions[backbone]
 
 
@@ -28,5 +28,10 @@ def embed(backbone: Backbone, views: Array) -> Array:
     """From uint8 NHWC. On a CPU, ONNX Runtime runs a MobileNet about twice as fast as PyTorch does."""
     if not (backbone.traceable and backbone.mean.is_cpu):
         return backbone.embed(torch.from_numpy(views).permute(0, 3, 1, 2)).numpy(force=True)
-    run = functools.partial(_session(backbone).run, None)
-    return np.concatenate([run({"image": to_floats(views[i : i + BATCH])})[0] for i in range(0, len(views), BATCH)])
+    runner = _session(backbone)
+
+    def run(start: int) -> Array:
+        return runner.run(None, {"image": to_floats(views[start : start + BATCH])})[0]
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # the layers are too small to share among threads
+        return np.concatenate(list(pool.map(run, range(0, len(views), BATCH))))
