@@ -17,9 +17,9 @@ struct Conv {
   const Int* starts;  // [experts + 1] where each expert's samples begin in `order`
   int threads;
 
-  // Whether it has 4x4 kernels of stride 2 and padding 1, on an image of even sides.
-  __attribute__((always_inline)) bool halves() const {
-    return kh == 4 && kw == 4 && stride == 2 && pad == 1 && H == 2 * h && W == 2 * w;
+  // Whether its kernels are square and have this side, stride and padding.
+  __attribute__((always_inline)) bool is(Int side, Int step, Int padding) const {
+    return kh == side && kw == side && stride == step && pad == padding;
   }
 };
 
@@ -29,9 +29,20 @@ enum class Activation { leaky, sigmoid, tanh };
 // the mask is not positive, which is the derivative of a leaky ReLU.
 struct Epilogue {
   const float* bias;  // [experts, channels] or null
+  const float* skip;  // shaped like the output and added with the bias, or null
   const float* mask;  // shaped like the output, or null
   Activation activation;
   float slope;
+};
+
+// Group norm of images [n, pixels, C], then SiLU or a leaky ReLU.
+struct Norm {
+  Int n, pixels, C, groups;
+  const float *weight, *bias;  // [C]
+  float epsilon;
+  bool silu;
+  float slope;
+  int threads;
 };
 
 // A strided float32 or float64 matrix, read as float64 with `shift` taken from each row.
@@ -47,8 +58,12 @@ struct Kernels {
   void (*down)(const Conv&, const float* big, const float* weight, const Epilogue&, float* small);
   void (*up)(const Conv&, const float* small, const float* weight, const Epilogue&, float* big);
   void (*weight_gradient)(const Conv&, const float* big, const float* small, float* weight);
+  void (*group_norm)(const Norm&, const float* x, float* out, float* statistics);
+  void (*group_norm_backward)(const Norm&, const float* x, const float* statistics, const float* gradient, float* out,
+                              float* sums);
   void (*column_sums)(const float* x, Int rows, Int columns, float* sums, int threads);
   void (*gram)(const Matrix& a, const Matrix& b, bool symmetric, double* out, int threads);
+  void (*eigenvalues)(const double* matrices, Int count, Int n, double* values, int threads);
   void (*adam)(float* weights, float* moments, const float* gradient, Int size, const float* rates, float beta1,
                float beta2, int threads);
   double (*peak_flops)(int threads);

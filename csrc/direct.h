@@ -118,12 +118,34 @@ void down(const Conv& s, const float* big, const float* weight, const Epilogue& 
   });
 }
 
+// A linear layer with weights [experts, C, K], where an expert has few samples. Reading the weights takes longer than
+// the products, so they are read once, in order, and not copied.
+constexpr Int kFew = 8, kStreams = 8, kWide = 2048;
+
+inline bool streaming_pays(const Conv& s) { return s.H * s.W == 1 && s.K % kLanes == 0 && s.n <= kFew * used_experts(s); }
+
+inline void streaming(const Conv& s, const float* big, const float* weight, const Epilogue& e, float* small) {
+  const ExpertBlocks blocks{s, 1, 2 * kFew};
+  const Int strips = round_up(ceil_div(s.K, kWide), blocks.count() < s.threads ? s.threads : 1);
+  run(s.threads, blocks.count() * strips, 2 * kFew * (kWide + 16 + s.C), [&](Int task, float* c) {
+    Int expert;
+    const Range rows = blocks.find(task / strips, expert), ks = part(s.K, strips, task % strips, kLanes);
+    float* a = c + 2 * kFew * (kWide + 16);
+    for (Int r = 0; r < rows.size(); ++r)
+      __builtin_memcpy(a + r * s.C, big + s.order[rows.begin + r] * s.C, s.C * sizeof(float));
+    for (Int d = 0; d < s.C; d += kStreams)
+      multiply<float>({a + d, s.C, 1, weight + (expert * s.C + d) * s.K + ks.begin, s.K, c, kWide + 16,
+                       min(kStreams, s.C - d), d > 0}, rows.size(), ks.size());
+    with_epilogue(e, [&](auto finish) FL_LAMBDA {
+      for (Int r = 0; r < rows.size(); ++r)
+        for (Int k = ks.begin; k < ks.end; k += kLanes)
+          finish(load(c + r * (kWide + 16) + k - ks.begin) + load_bias(e, expert * s.K + k, kLanes), small,
+                 s.order[rows.begin + r] * s.K + k, kLanes);
+    });
+  });
+}
+
 inline void up(const Conv& s, const float* small, const float* weight, const Epilogue& epilogue, float* big) {
-  if (s.H * s.W * s.kh * s.kw == 1 && s.pad == 0) {
-    Conv swapped = s;
-    swapped.C = s.K, swapped.K = s.C;
-    return down<true>(swapped, small, weight, epilogue, big);
-  }
   const Int width = s.kh * s.kw * s.C, pixels = s.h * s.w, image = s.H * s.W * s.C, line = s.W * s.C;
   const auto blocks = ExpertBlocks{s, 1, max(1, kRows / pixels)}.balance(1);
   run(s.threads, blocks.count(), kScratch + kLanes, [&](Int task, float* a) {

@@ -1,4 +1,4 @@
-// Bias, activation and mask, applied while an output is still in a register.
+// Bias, skip link, activation and mask, applied while an output is still in a register.
 #pragma once
 
 #include "simd.h"
@@ -20,13 +20,21 @@ FL_INLINE V sigmoid(V x) {
 
 FL_INLINE V load_bias(const Epilogue& e, Int at, Int n) { return e.bias ? load(e.bias + at, n) : V{}; }
 
+FL_INLINE void prefetch_output(const Epilogue& e, const float* out, Int at) {
+  prefetch(out, at);
+  if (e.mask) prefetch(e.mask, at);
+  if (e.skip) prefetch(e.skip, at);
+}
+
 // Calls loop(finish), compiled once for each kind of epilogue. finish(v, out, at, n) writes up to n lanes
 // of v, which already holds its bias, to out[at].
 template <class Loop>
 FL_INLINE void with_epilogue(const Epilogue e, Loop loop) {
   const float scale = e.activation == Activation::tanh ? 2.f : 1.f;  // tanh(x) = 2 sigmoid(2 x) - 1
   const auto with = [&](auto apply) FL_LAMBDA {
-    loop([=](V v, float* out, Int at, Int n) FL_LAMBDA { store(out + at, apply(v, at, n), n); });
+    loop([=](V v, float* out, Int at, Int n) FL_LAMBDA {
+      store(out + at, apply(e.skip ? v + load(e.skip + at, n) : v, at, n), n);
+    });
   };
   if (e.mask)
     with([=](V v, Int at, Int n) FL_LAMBDA { return load(e.mask + at, n) > 0.f ? v : v * e.slope; });

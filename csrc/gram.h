@@ -11,6 +11,17 @@ namespace moments {
 constexpr Int kPanel = kRegisters / 8 * kVectorBytes / sizeof(double);  // the width of a register tile
 constexpr Int kDepth = 128, kBlock = 192;
 
+// A panel from a matrix whose columns are contiguous, as a transposed view's are. `rows` is a multiple of kDoubles.
+inline void turn_panel(const double* corner, Int column_stride, Int rows, Int columns, double* out) {
+  for (Int j = 0; j < kPanel; j += kDoubles)
+    for (Int r = 0; r < rows; r += kDoubles) {
+      D v[kDoubles];
+      FL_UNROLL for (Int i = 0; i < kDoubles; ++i) v[i] = j + i < columns ? load(corner + (j + i) * column_stride + r) : D{};
+      transpose_square<double>(v);
+      FL_UNROLL for (Int i = 0; i < kDoubles; ++i) store(out + (r + i) * kPanel + j, v[i]);
+    }
+}
+
 // Lays a block out as panels [kDepth, kPanel], padded with zeros. Returns whether any value is not zero.
 template <class T>
 bool pack_panels(const Matrix m, Range rows, Range columns, double* __restrict out) {
@@ -23,6 +34,8 @@ bool pack_panels(const Matrix m, Range rows, Range columns, double* __restrict o
     if (m.column_stride == 1 && n == kPanel) {
       for (Int r = 0; r < rows.size(); ++r)
         for (Int j = 0; j < kPanel; ++j) out[r * kPanel + j] = corner[r * m.row_stride + j] - shift[j];
+    } else if (m.is_double && m.row_stride == 1 && !m.shift && rows.size() % kDoubles == 0) {
+      turn_panel(reinterpret_cast<const double*>(corner), m.column_stride, rows.size(), n, out);
     } else {
       for (Int j = 0; j < kPanel; ++j)
         for (Int r = 0; r < rows.size(); ++r)

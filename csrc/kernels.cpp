@@ -1,7 +1,10 @@
 // One build of the kernels. CMake compiles this file once an instruction set, named by FASTLIFE_ISA.
 #include "direct.h"
+#include "eigenvalues.h"
 #include "gram.h"
+#include "group_norm.h"
 #include "thin.h"
+#include "tiny.h"
 #include "winograd.h"
 
 #define FL_QUOTE(name) #name
@@ -10,19 +13,34 @@
 namespace fastlife {
 namespace {
 
+using winograd::Halving;
+using winograd::Level;
+
 void down(const Conv& s, const float* big, const float* weight, const Epilogue& e, float* small) {
-  if (thin::pays(s)) return (s.C == 1 ? thin::down<1> : thin::down<3>)(s, big, weight, e, small);
-  (winograd::pays(s) ? winograd::down : direct::down<>)(s, big, weight, e, small);
+  if (thin::with_layer(s, [&](auto layer) { layer.down(s, big, weight, e, small); })) return;
+  if (tiny::pays(s)) return tiny::convolve<false>(s, big, weight, e, small);
+  if (!winograd::pays(s)) return direct::down(s, big, weight, e, small);
+  if (s.stride == 2) return winograd::convolve(winograd::Down<Halving, false>{s, big, weight, e, small});
+  winograd::convolve(winograd::Down<Level, false>{s, big, weight, e, small});
 }
 
 void up(const Conv& s, const float* small, const float* weight, const Epilogue& e, float* big) {
-  if (thin::pays(s)) return (s.C == 1 ? thin::up<1> : thin::up<3>)(s, small, weight, e, big);
-  (winograd::pays(s) ? winograd::up : direct::up)(s, small, weight, e, big);
+  Conv swapped = s;  // where both images have one size, `up` is a `down` with the weights read another way
+  swapped.C = s.K, swapped.K = s.C;
+  if (s.is(1, 1, 0))
+    return (direct::streaming_pays(swapped) ? direct::streaming : direct::down<true>)(swapped, small, weight, e, big);
+  if (thin::up_pays(s)) return (s.C == 1 ? thin::up<1> : thin::up<3>)(s, small, weight, e, big);
+  if (tiny::pays(s)) return tiny::convolve<true>(s, small, weight, e, big);
+  if (!winograd::pays(s)) return direct::up(s, small, weight, e, big);
+  if (s.stride == 2) return winograd::convolve(winograd::Up{s, small, weight, e, big});
+  winograd::convolve(winograd::Down<Level, true>{swapped, small, weight, e, big});
 }
 
 void weight_gradient(const Conv& s, const float* big, const float* small, float* weight) {
-  if (thin::pays(s)) return (s.C == 1 ? thin::weight_gradient<1> : thin::weight_gradient<3>)(s, big, small, weight);
-  (winograd::pays(s) ? winograd::weight_gradient : direct::weight_gradient)(s, big, small, weight);
+  if (thin::with_layer(s, [&](auto layer) { layer.weight_gradient(s, big, small, weight); })) return;
+  if (tiny::pays(s)) return tiny::weight_gradient(s, big, small, weight);
+  if (!winograd::pays(s)) return direct::weight_gradient(s, big, small, weight);
+  (s.stride == 1 ? winograd::weight_gradient<Level> : winograd::weight_gradient<Halving>)(s, big, small, weight);
 }
 
 void column_sums(const float* x, Int rows, Int columns, float* sums, int threads) {
@@ -70,7 +88,8 @@ double peak_flops(int threads) {
 
 }  // namespace
 
-extern const Kernels FASTLIFE_ISA{FL_NAME(FASTLIFE_ISA), down, up, weight_gradient, column_sums, moments::gram,
-                                  adam, peak_flops};
+extern const Kernels FASTLIFE_ISA{FL_NAME(FASTLIFE_ISA), down, up, weight_gradient, group_norm::forward,
+                                  group_norm::backward, column_sums, moments::gram, spectrum::eigenvalues, adam,
+                                  peak_flops};
 
 }  // namespace fastlife

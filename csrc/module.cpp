@@ -108,15 +108,17 @@ struct Problem {
 };
 
 template <bool Up>
-void convolve(py::array x, py::array weight, py::array out, Optional bias, Optional mask, Optional expert, Int stride,
-              Int pad, int activation, float slope, int threads) {
+void convolve(py::array x, py::array weight, py::array out, Optional bias, Optional skip, Optional mask, Optional expert,
+              Int stride, Int pad, int activation, float slope, int threads) {
   const Problem p(Up ? out : x, Up ? x : out, weight, expert, stride, pad, threads);
   require(activation >= 0 && activation <= int(Activation::tanh), "activation", "is unknown");
-  const Epilogue e{bias ? data(*bias, "bias", {p.s.experts, out.shape(3)}) : nullptr,
-                   mask ? data(*mask, "mask", {out.shape(0), out.shape(1), out.shape(2), out.shape(3)}) : nullptr,
-                   Activation(activation), slope};
+  const auto like_out = [&](const Optional& a, const char* name) {
+    return a ? data(*a, name, {out.shape(0), out.shape(1), out.shape(2), out.shape(3)}) : nullptr;
+  };
+  const Epilogue e{bias ? data(*bias, "bias", {p.s.experts, out.shape(3)}) : nullptr, like_out(skip, "skip"),
+                   like_out(mask, "mask"), Activation(activation), slope};
   float* result = writable(out);
-  require(!Up || e.mask != result || p.s.n == 0, "mask", "may not be the output");
+  require(!Up || (e.mask != result && e.skip != result) || p.s.n == 0, "a mask or skip", "may not be the output");
   py::gil_scoped_release release;
   (Up ? kernels->up : kernels->down)(p.s, Up ? p.small : p.big, p.weight, e, result);
 }
@@ -127,6 +129,38 @@ void weight_gradient(py::array big, py::array small, py::array out, Int stride, 
   if (p.s.n == 0) return std::fill(result, result + out.size(), 0.f);
   py::gil_scoped_release release;
   kernels->weight_gradient(p.s, p.big, p.small, result);
+}
+
+Norm norm(const py::array& x, const py::array& weight, const py::array& bias, const py::array& statistics, Int groups,
+          float epsilon, bool silu, float slope, int threads) {
+  data(x, "x", {-1, -1, -1});
+  const Int n = x.shape(0), C = x.shape(2);
+  data(statistics, "statistics", {n, 2, C});
+  require(groups >= 1 && C % groups == 0 && C > 0, "groups", "must divide the channels");
+  require_threads(threads);
+  return {n, x.shape(1), C, groups, data(weight, "weight", {C}), data(bias, "bias", {C}), epsilon, silu, slope, threads};
+}
+
+void group_norm(py::array x, py::array weight, py::array bias, py::array statistics, py::array out, Int groups,
+                float epsilon, bool silu, float slope, int threads) {
+  const Norm s = norm(x, weight, bias, statistics, groups, epsilon, silu, slope, threads);
+  const float* values = data(x, "x", {s.n, s.pixels, s.C});
+  data(out, "out", {s.n, s.pixels, s.C});
+  float *result = writable(out), *found = writable(statistics);
+  py::gil_scoped_release release;
+  kernels->group_norm(s, values, result, found);
+}
+
+void group_norm_backward(py::array x, py::array weight, py::array bias, py::array statistics, py::array gradient,
+                         py::array out, py::array sums, Int groups, float epsilon, bool silu, float slope, int threads) {
+  const Norm s = norm(x, weight, bias, statistics, groups, epsilon, silu, slope, threads);
+  const float *values = data(x, "x", {s.n, s.pixels, s.C}), *known = data(statistics, "statistics", {s.n, 2, s.C});
+  const float* signal = data(gradient, "gradient", {s.n, s.pixels, s.C});
+  data(out, "out", {s.n, s.pixels, s.C});
+  data(sums, "sums", {s.n, 2, s.C});
+  float *result = writable(out), *totals = writable(sums);
+  py::gil_scoped_release release;
+  kernels->group_norm_backward(s, values, known, signal, result, totals);
 }
 
 void column_sums(py::array x, py::array out, int threads) {
@@ -171,6 +205,16 @@ void gram(py::array a, Optional b, Optional shift, py::array out, int threads) {
   kernels->gram(left, right, !b, result, threads);
 }
 
+void eigenvalues(py::array matrices, py::array out, int threads) {
+  data<double>(out, "out", {-1, -1});
+  const Int count = out.shape(0), n = out.shape(1);
+  const double* values = data<double>(matrices, "matrices", {count, n, n});
+  require_threads(threads);
+  double* result = static_cast<double*>(out.mutable_data());
+  py::gil_scoped_release release;
+  kernels->eigenvalues(values, count, n, result, threads);
+}
+
 }  // namespace
 }  // namespace fastlife
 
@@ -180,8 +224,11 @@ PYBIND11_MODULE(_native, m) {
   m.def("down", convolve<false>);
   m.def("up", convolve<true>);
   m.def("weight_gradient", weight_gradient);
+  m.def("group_norm", group_norm);
+  m.def("group_norm_backward", group_norm_backward);
   m.def("column_sums", column_sums);
   m.def("gram", gram);
+  m.def("eigenvalues", eigenvalues);
   m.def("adam", adam);
   m.def("peak_flops", [](int threads) { return require_threads(threads), kernels->peak_flops(threads); });
   m.def("instruction_sets", [] {

@@ -37,7 +37,8 @@ template <class T>
 using Vector = typename VectorOf<T>::type;
 using V = Vector<float>;
 using Ints = Vector<int>;
-constexpr Int kLanes = kVectorBytes / sizeof(float);
+using D = Vector<double>;
+constexpr Int kLanes = kVectorBytes / sizeof(float), kDoubles = kVectorBytes / sizeof(double);
 
 constexpr Int min(Int a, Int b) { return a < b ? a : b; }
 constexpr Int max(Int a, Int b) { return a > b ? a : b; }
@@ -80,30 +81,44 @@ FL_INLINE void store(float* p, V v, Int n) {
 #endif
 }
 
-template <int From, int... I>
-FL_INLINE V interleave(V a, V b, std::integer_sequence<int, I...>) {
+// Into the second-level cache. The place may lie outside the array.
+FL_INLINE void prefetch(const float* array, Int place) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<Int>(array) + place * Int(sizeof(float))), 0, 2);
+}
+
+template <int From, class T, int... I>
+FL_INLINE Vector<T> interleave(Vector<T> a, Vector<T> b, std::integer_sequence<int, I...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (From + I / 2 + I % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, (From + I / 2 + I % 2 * sizeof...(I))...);
 #else
-  return __builtin_shuffle(a, b, Ints{(From + I / 2 + I % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, decltype(a < b){(From + I / 2 + I % 2 * int(sizeof...(I)))...});
 #endif
+}
+
+// A square of vectors, in registers.
+template <class T, int Side>
+FL_INLINE void transpose_square(Vector<T> (&v)[Side]) {
+  constexpr auto lanes = std::make_integer_sequence<int, Side>{};
+  FL_UNROLL for (Int round = 0; round < __builtin_ctz(Side); ++round) {
+    Vector<T> next[Side];
+    FL_UNROLL for (Int i = 0; i < Side / 2; ++i) {
+      next[2 * i] = interleave<0, T>(v[i], v[i + Side / 2], lanes);
+      next[2 * i + 1] = interleave<Side / 2, T>(v[i], v[i + Side / 2], lanes);
+    }
+    FL_UNROLL for (Int i = 0; i < Side; ++i) v[i] = next[i];
+  }
 }
 
 // dst[c][r] = src[r][c]. Whole vectors are written, so `rows` is padded with zeros.
 inline void transpose(float* dst, Int dst_stride, const float* src, Int src_stride, Int rows, Int columns) {
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
   for (Int r = 0; r < rows; r += kLanes)
     for (Int c = 0; c < columns; c += kLanes) {
-      V v[kLanes], next[kLanes];
-      FL_UNROLL for (Int i = 0; i < kLanes; ++i)
+      V v[kLanes];
+      FL_UNROLL for (Int i = 0; i < kLanes; ++i) {
+        prefetch(src, (r + i) * src_stride + c + columns);  // the next block of a walk along the rows
         v[i] = r + i < rows ? load(src + (r + i) * src_stride + c, columns - c) : V{};
-      FL_UNROLL for (Int round = 0; round < __builtin_ctz(kLanes); ++round) {
-        FL_UNROLL for (Int i = 0; i < kLanes / 2; ++i) {
-          next[2 * i] = interleave<0>(v[i], v[i + kLanes / 2], lanes);
-          next[2 * i + 1] = interleave<kLanes / 2>(v[i], v[i + kLanes / 2], lanes);
-        }
-        FL_UNROLL for (Int i = 0; i < kLanes; ++i) v[i] = next[i];
       }
+      transpose_square<float>(v);
       FL_UNROLL for (Int i = 0; i < kLanes; ++i)
         if (c + i < columns) store(dst + (c + i) * dst_stride + r, v[i]);
     }

@@ -23,6 +23,12 @@ inline Range part(Int total, Int parts, Int index, Int unit = 1) {
 // Block `index` of [0, total) cut into blocks of `size`.
 inline Range block(Int total, Int size, Int index) { return {index * size, min(total, (index + 1) * size)}; }
 
+inline Int used_experts(const Conv& s) {
+  Int used = 0;
+  for (Int e = 0; e < s.experts; ++e) used += s.starts[e + 1] > s.starts[e];
+  return used;
+}
+
 // Blocks of at most `limit` items, where each sample has `per_sample` items and no block mixes experts.
 // Item i belongs to the sample order[i / per_sample].
 struct ExpertBlocks {

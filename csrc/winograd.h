@@ -1,242 +1,195 @@
-// The three primitives for 4x4 kernels of stride 2 and padding 1, with 2.56 times fewer products.
+// The three primitives by Winograd's method, for kernels with a padding of 1.
 //
-// Each of the four phases (row and column parity) of the padded big image meets a 2x2 part of the
-// kernel at stride 1, which is Winograd F(4x4, 2x2). A tile is 4x4 pixels of the small image.
-// All transforms, the weights' too, are redone for each block, so nothing transformed leaves the
-// core's cache and nothing has to be kept in step with the weights.
+//   kernel   stride   scheme                          fewer products
+//   3x3      1        Level                           4 times
+//   4x4      2        Halving, on each of 4 phases    2.56 times
+//   3x3      2        the same, with taps of zero     1.78 times; 1.44 in `up`
+//
+// Nothing transformed outlives a call, so nothing has to be kept in step with the weights.
 #pragma once
 
-#include "epilogue.h"
 #include "gemm.h"
-#include "tasks.h"
-#include "winograd_transforms.h"
+#include "winograd_weights.h"
 
 namespace fastlife {
 namespace {
 namespace winograd {
 
-// The transformed blocks of a task take 500 to 800 KB, which fits a second-level cache of 1 MB.
-constexpr Int kTiles = 48, kColumns = 64, kDepth = 32, kGradientTiles = 32;
+// Tiles in a task. Its transformed blocks then take up to 900 KB, which fits a second-level cache of 1 MB.
+constexpr Int kTiles = 48, kGradientTiles = 32;
+// With this many tiles, an expert's weights are transformed once, if the result fits the third-level cache.
+constexpr Int kSharingTiles = 128, kSharedValues = 3 << 20;
 
-inline Int tiles_per_sample(const Conv& s) { return ceil_div(s.h, 4) * ceil_div(s.w, 4); }
-
+// Whether the tiles are full enough, and enough of them share their weights.
 inline bool pays(const Conv& s) {
-  Int used = 0;
-  for (Int e = 0; e < s.experts; ++e) used += s.starts[e + 1] > s.starts[e];
-  const Int tiles = tiles_per_sample(s);
-  return s.halves() && s.C >= 8 && s.K >= 8 && 2 * s.h * s.w > 16 * tiles && tiles <= 1024 && s.n * tiles >= 3 * used;
+  const Int tiles = tiles_per_sample(s), pixels = s.h * s.w;
+  if (s.C < 8 || s.n * tiles < 3 * used_experts(s)) return false;
+  if (s.is(3, 1, 1)) return 3 * pixels > 16 * tiles;
+  if (s.K < 8 || tiles > 1024 || s.H != 2 * s.h || s.W != 2 * s.w) return false;
+  return s.is(4, 2, 1) ? 2 * pixels > 16 * tiles : s.is(3, 2, 1) && 4 * pixels > 3 * 16 * tiles;
 }
 
-// The 25 matrices [rows, pitch] of one transformed operand. The odd plane avoids cache conflicts.
-struct Points {
-  float* data;
-  Int pitch, plane;
-  Points(float* data, Int rows, Int pitch) : data(data), pitch(pitch), plane(rows * pitch + 16) {}
-  static constexpr Int size(Int rows, Int pitch) { return 25 * (rows * pitch + 16); }
-  float* at(Int row, Int column) const { return data + row * pitch + column; }
-  float* end() const { return data + 25 * plane; }
+// `down` and `up` are each a product [tiles, depth] x [depth, columns] at every point, with the columns in strips.
+template <class Scheme, bool Mirrored>
+struct Down {
+  using F = Scheme;
+  const Conv& s;
+  const float *big, *weight;
+  const Epilogue& e;
+  float* small;
+
+  static Range slots(Range depth) { return {depth.begin / kLanes, depth.end / kLanes}; }
+  Int depth() const { return Slot<F>::count(s) * kLanes; }
+  Int columns() const { return s.K; }
+  Range strip(Int index) const { return part(s.K, ceil_div(s.K, kColumns), index, kLanes); }
+  Int together() const { return 1; }  // tiles that a block may not divide
+  Int canvas() const { return 0; }
+  LivePoints<F> live(Range rows) const { return {s, slots(rows)}; }
+  void pack(Int expert, Range rows, Range ks, float* taps) const {
+    pack_tap_columns<F, Mirrored>(s, weight + expert * s.K * s.kh * s.kw * s.C, slots(rows), ks, taps);
+  }
+  void read(Range tiles, Range rows, const Points<F>& a) const { transform_big(s, big, tiles, slots(rows), a); }
+  void write(const Points<F>& c, Range tiles, Range ks, Int expert) const {
+    write_small(s, c, tiles, ks, e, expert, small);
+  }
 };
 
-// A block of weights: its four taps [kDepth, kColumns], two half-transformed ones, and one point.
-constexpr Int kTap = kDepth * kColumns + 16, kWeightScratch = 7 * kTap;
+// For a stride of 2. At a stride of 1, `up` is `down` with mirrored weights.
+struct Up {
+  using F = Halving;
+  const Conv& s;
+  const float *small, *weight;
+  const Epilogue& e;
+  float* big;
 
-// out = the weights' transform along one axis, at one point.
-FL_STAGE const float* combine(Int point, const float* first, const float* second, Int size, float* out) {
-  if (point == 0 || point == 4) return point ? second : first;
-  for (Int i = 0; i < size; i += kLanes) store(out + i, load(first + i) + Weight::points[point] * load(second + i));
-  return out;
-}
-
-// c = a times the weights at every point. Each point's weights are made just before they are used,
-// so they go no further than the first-level cache.
-inline void multiply_weights(const Points& a, float* taps, const Points& c, Int m, Int n, Int k, bool add) {
-  for (Int i = 0; i < 5; ++i) {
-    const float* left = combine(i, taps, taps + 2 * kTap, k * kColumns, taps + 4 * kTap);
-    const float* right = combine(i, taps + kTap, taps + 3 * kTap, k * kColumns, taps + 5 * kTap);
-    for (Int p = 5 * i; p < 5 * i + 5; ++p) {
-      const float* b = combine(p % 5, left, right, k * kColumns, taps + 6 * kTap);
-      multiply<float>({a.data + p * a.plane, a.pitch, 1, b, kColumns, c.data + p * c.plane, c.pitch, k, add}, m, n);
-    }
+  static Range slots(Range strip) { return {strip.begin / kLanes, strip.end / kLanes}; }
+  Int depth() const { return s.K; }
+  Int columns() const { return Slot<F>::count(s) * kLanes; }
+  Range strip(Int index) const { return block(columns(), kColumns, index); }
+  Int together() const { return tiles_per_sample(s); }
+  Int canvas() const { return (round_up(s.H, 8) + 2) * (round_up(s.W, 8) + 2) * kLanes; }
+  LivePoints<F> live(Range) const { return {}; }
+  void pack(Int expert, Range ks, Range strip, float* taps) const {
+    pack_tap_rows(s, weight + expert * s.K * s.kh * s.kw * s.C, ks, slots(strip), taps);
   }
-}
-
-// The big image's axis of 4 * C values is cut into slots: one vector of channels in one phase.
-struct Slot {
-  Int row, column, channel, lanes;
-  Slot(const Conv& s, Int phase, Int vector)
-      : row(phase >> 1), column(phase & 1), channel(vector * kLanes), lanes(min(kLanes, s.C - channel)) {}
-  // Reading is quickest in memory order. Writing needs all four phases of a channel together.
-  static Slot to_read(const Conv& s, Int index) { return {s, index / (count(s) / 4), index % (count(s) / 4)}; }
-  static Slot to_write(const Conv& s, Int index) { return {s, index % 4, index / 4}; }
-  void read_next(const Conv& s) {
-    const bool wraps = channel + kLanes >= s.C;
-    *this = {s, 2 * row + column + wraps, wraps ? 0 : channel / kLanes + 1};
+  void read(Range tiles, Range ks, const Points<F>& a) const { transform_small(s, small, tiles, ks, a); }
+  void write(const Points<F>& c, Range tiles, Range strip, Int expert) const {
+    write_big(s, c, {tiles.begin / together(), tiles.end / together()}, slots(strip), e, expert, c.end(), big);
   }
-  static Int count(const Conv& s) { return 4 * ceil_div(s.C, kLanes); }
-  // Where this slot's tap (i, j) lies in a filter [4, 4, C].
-  Int tap(const Conv& s, Int i, Int j) const { return ((2 * i + row) * 4 + 2 * j + column) * s.C + channel; }
 };
 
-FL_STAGE void transform_big(const Conv s, const float* big, Range tiles, Range slots, const Points out) {
-  Cursor at(tiles.begin, ceil_div(s.h, 4), ceil_div(s.w, 4));
-  const Slot first = Slot::to_read(s, slots.begin);
-  for (Int t = 0; t < tiles.size(); ++t, at.next()) {
-    Slot slot = first;
-    for (Int v = 0; v < slots.size(); ++v, slot.read_next(s)) {
-      const Int top = 8 * at.y + slot.row - 1, left = 8 * at.x + slot.column - 1;
-      const Int corner = ((s.order[at.sample] * s.H + top) * s.W + left) * s.C + slot.channel;
-      const auto transform = [&](Int rows, Int columns, Int lanes) FL_LAMBDA {
-        to_points<Big>([&](int i, int j) FL_LAMBDA {
-          const bool inside = (i > 0 || top >= 0) && (j > 0 || left >= 0) && i < rows && j < columns;
-          return inside ? load(big + (corner + 2 * (i * s.W + j) * s.C), lanes) : V{};
-        }, out.at(t, v * kLanes), out.plane);
-      };
-      const Int rows = (s.H - top + 1) / 2, columns = (s.W - left + 1) / 2;
-      if (rows >= 4 && columns >= 4 && slot.lanes == kLanes) transform(4 + (rows > 4), 4 + (columns > 4), kLanes);
-      else transform(rows, columns, slot.lanes);
-    }
-  }
-}
-
-FL_STAGE void transform_small(const Conv s, const float* small, Range tiles, Range ks, const Points out) {
-  Cursor at(tiles.begin, ceil_div(s.h, 4), ceil_div(s.w, 4));
-  for (Int t = 0; t < tiles.size(); ++t, at.next()) {
-    const float* corner = small + ((s.order[at.sample] * s.h + 4 * at.y) * s.w + 4 * at.x) * s.K;
-    for (Int k = ks.begin; k < ks.end; k += kLanes)
-      to_points<Small>([&](int i, int j) FL_LAMBDA {
-        return 4 * at.y + i < s.h && 4 * at.x + j < s.w ? load(corner + (i * s.w + j) * s.K + k, ks.end - k) : V{};
-      }, out.at(t, k - ks.begin), out.plane);
-  }
-}
-
-// The taps as [slots, ks], for `down`.
-FL_STAGE void pack_tap_columns(const Conv s, const float* weight, Range slots, Range ks, float* taps) {
-  for (Int v = 0; v < slots.size(); ++v)
-    for (Int t = 0; t < 4; ++t) {
-      const Slot slot = Slot::to_read(s, slots.begin + v);
-      float* out = taps + t * kTap + v * kLanes * kColumns;
-      transpose(out, kColumns, weight + ks.begin * 16 * s.C + slot.tap(s, t / 2, t % 2), 16 * s.C, ks.size(),
-                slot.lanes);
-      for (Int i = slot.lanes * kColumns; i < kLanes * kColumns; i += kLanes) store(out + i, V{});
-    }
-}
-
-// The taps as [ks, slots], for `up`.
-FL_STAGE void pack_tap_rows(const Conv s, const float* weight, Range ks, Range slots, float* taps) {
-  for (Int k = 0; k < ks.size(); ++k)
-    for (Int v = 0; v < slots.size(); ++v) {
-      const Slot slot = Slot::to_write(s, slots.begin + v);
-      FL_UNROLL for (Int t = 0; t < 4; ++t)
-        store(taps + t * kTap + k * kColumns + v * kLanes,
-              load(weight + (ks.begin + k) * 16 * s.C + slot.tap(s, t / 2, t % 2), slot.lanes));
-    }
-}
-
-FL_STAGE void write_small(const Conv s, const Points in, Range tiles, Range ks, const Epilogue e, Int expert,
-                        float* small) {
-  with_epilogue(e, [&](auto finish) FL_LAMBDA {
-    Cursor at(tiles.begin, ceil_div(s.h, 4), ceil_div(s.w, 4));
-    for (Int t = 0; t < tiles.size(); ++t, at.next())
-      for (Int k = ks.begin; k < ks.end; k += kLanes) {
-        const V bias = load_bias(e, expert * s.K + k, ks.end - k);
-        const Int corner = ((s.order[at.sample] * s.h + 4 * at.y) * s.w + 4 * at.x) * s.K + k;
-        from_points<Small>(in.at(t, k - ks.begin), in.plane, [&](int i, int j, V v) FL_LAMBDA {
-          if (4 * at.y + i < s.h && 4 * at.x + j < s.w)
-            finish(v + bias, small, corner + (i * s.w + j) * s.K, ks.end - k);
-        });
-      }
-  });
-}
-
-// Neighbouring tiles overlap in the big image, so they are summed on a padded `canvas` first.
-FL_STAGE void write_big(const Conv s, const Points in, Range samples, Range slots, const Epilogue e, Int expert,
-                      float* canvas, float* big) {
-  const Int rows = ceil_div(s.h, 4), columns = ceil_div(s.w, 4), pitch = (8 * columns + 2) * kLanes;
-  for (Int n = 0; n < samples.size(); ++n)
-    for (Int group = 0; group < slots.size(); group += 4) {
-      for (Int y = 0, t = n * rows * columns; y < rows; ++y)
-        for (Int x = 0; x < columns; ++x, ++t)
-          for (Int phase = 0; phase < 4; ++phase) {
-            float* corner = canvas + (8 * y + phase / 2) * pitch + (8 * x + phase % 2) * kLanes;
-            from_points<Big>(in.at(t, (group + phase) * kLanes), in.plane, [&](int i, int j, V v) FL_LAMBDA {
-              float* p = corner + 2 * i * pitch + 2 * j * kLanes;
-              store(p, (i == 0 && y > 0) || (j == 0 && x > 0) ? v + load(p) : v);
-            });
-          }
-      const Slot slot = Slot::to_write(s, slots.begin + group);
-      const V bias = load_bias(e, expert * s.C + slot.channel, slot.lanes);
-      Int at = s.order[samples.begin + n] * s.H * s.W * s.C + slot.channel;
-      with_epilogue(e, [&](auto finish) FL_LAMBDA {
-        for (Int y = 1; y <= s.H; ++y)
-          for (Int x = 1; x <= s.W; ++x, at += s.C)
-            finish(load(canvas + y * pitch + x * kLanes) + bias, big, at, slot.lanes);
+// Each block of tiles transforms the weights for itself, a few at a time, and they never leave the core's cache.
+template <class Pass>
+void with_own_weights(const Pass& pass) {
+  using F = typename Pass::F;
+  const Conv& s = pass.s;
+  const Int strips = ceil_div(pass.columns(), kColumns), unit = pass.together();
+  const auto blocks = ExpertBlocks{s, tiles_per_sample(s) / unit, max(1, kTiles / unit)}.balance(strips);
+  const Int rows = blocks.limit * unit;
+  const Int scratch = kWeightScratch<F> + Points<F>::size(rows, kDepth) + Points<F>::size(rows, kColumns) + pass.canvas();
+  run_grid(s.threads, blocks.count(), strips, scratch, [&](Int index, Int strip, float* taps) {
+    const Points<F> a(taps + kWeightScratch<F>, rows, kDepth), c(a.end(), rows, kColumns);
+    Int expert;
+    const Range units = blocks.find(index, expert), tiles{units.begin * unit, units.end * unit};
+    const Range columns = pass.strip(strip);
+    for (Int i = 0; i * kDepth < pass.depth(); ++i) {
+      const Range depth = block(pass.depth(), kDepth, i);
+      pass.read(tiles, depth, a);
+      pass.pack(expert, depth, columns, taps);
+      for_points(taps, pass.live(depth), depth.size(), [&](Int p, const float* b) {
+        multiply<float>({a.point(p), a.pitch, 1, b, kColumns, c.point(p), c.pitch, depth.size(), i > 0}, tiles.size(),
+                        columns.size());
       });
     }
-}
-
-inline void down(const Conv& s, const float* big, const float* weight, const Epilogue& e, float* small) {
-  const Int strips = ceil_div(s.K, kColumns), slots = Slot::count(s);
-  const auto blocks = ExpertBlocks{s, tiles_per_sample(s), kTiles}.balance(strips);
-  const Int scratch = Points::size(blocks.limit, kDepth) + kWeightScratch + Points::size(blocks.limit, kColumns);
-  run_grid(s.threads, blocks.count(), strips, scratch, [&](Int index, Int strip, float* memory) {
-    const Points a(memory + kWeightScratch, blocks.limit, kDepth), c(a.end(), blocks.limit, kColumns);
-    Int expert;
-    const Range tiles = blocks.find(index, expert), ks = part(s.K, strips, strip, kLanes);
-    for (Int i = 0; i * kDepth < slots * kLanes; ++i) {
-      const Range depth = block(slots, kDepth / kLanes, i);
-      transform_big(s, big, tiles, depth, a);
-      pack_tap_columns(s, weight + expert * s.K * 16 * s.C, depth, ks, memory);
-      multiply_weights(a, memory, c, tiles.size(), ks.size(), depth.size() * kLanes, i > 0);
-    }
-    write_small(s, c, tiles, ks, e, expert, small);
+    pass.write(c, tiles, columns, expert);
   });
 }
 
-inline void up(const Conv& s, const float* small, const float* weight, const Epilogue& e, float* big) {
-  const Int per_sample = tiles_per_sample(s), strips = ceil_div(Slot::count(s) * kLanes, kColumns);
-  const auto blocks = ExpertBlocks{s, 1, max(1, kTiles / per_sample)}.balance(strips);
-  const Int rows = blocks.limit * per_sample, canvas = (round_up(s.H, 8) + 2) * (round_up(s.W, 8) + 2) * kLanes;
-  const Int scratch = Points::size(rows, kDepth) + kWeightScratch + Points::size(rows, kColumns);
-  run_grid(s.threads, blocks.count(), strips, scratch + canvas, [&](Int index, Int strip, float* memory) {
-    const Points a(memory + kWeightScratch, rows, kDepth), c(a.end(), rows, kColumns);
-    Int expert;
-    const Range samples = blocks.find(index, expert);
-    const Range slots = block(Slot::count(s), kColumns / kLanes, strip);
-    const Range tiles{samples.begin * per_sample, samples.end * per_sample};
-    for (Int i = 0; i * kDepth < s.K; ++i) {
-      const Range ks = block(s.K, kDepth, i);
-      transform_small(s, small, tiles, ks, a);
-      pack_tap_rows(s, weight + expert * s.K * 16 * s.C, ks, slots, memory);
-      multiply_weights(a, memory, c, tiles.size(), slots.size() * kLanes, ks.size(), i > 0);
+// One expert's weights are transformed first, for all threads. Each tile is then transformed once too.
+template <class Pass>
+void with_shared_weights(const Pass& pass, Int expert) {
+  using F = typename Pass::F;
+  const Conv& s = pass.s;
+  const Int depth = pass.depth(), strips = ceil_div(pass.columns(), kColumns), chunks = ceil_div(depth, kDepth);
+  const Int width = min(kColumns, round_up(pass.columns(), kLanes)), panel = depth * width;
+  const Int pitch = round_up(depth, kLanes) + (depth > 32 ? 16 : 0), unit = pass.together();
+  const Int per_block = max(1, (depth > 64 ? 18 : 24) / unit), rows = per_block * unit;
+  const Int points = Points<F>::size(rows, pitch) + Points<F>::size(rows, width) + pass.canvas();
+  const Int scratch = round_up(max(kWeightScratch<F>, points), 16), size = round_up(strips * Points<F>::count * panel, 16);
+  float* shared = static_cast<float*>(workspace((size + s.threads * scratch) * sizeof(float)));
+  const auto weights = [&](Int strip, Int point) { return shared + (strip * Points<F>::count + point) * panel; };
+
+  run_in(shared + size, s.threads, strips * chunks, scratch, [&](Int task, float* taps) {
+    const Range columns = pass.strip(task / chunks), chunk = block(depth, kDepth, task % chunks);
+    pass.pack(expert, chunk, columns, taps);
+    for_points(taps, LivePoints<F>(), chunk.size(), [&](Int p, const float* b) {
+      pack(weights(task / chunks, p) + chunk.begin * width, width, b, kColumns, chunk.size(), columns.size());
+    });
+  });
+
+  const Int first = s.starts[expert] * tiles_per_sample(s);
+  const Int units = (s.starts[expert + 1] - s.starts[expert]) * tiles_per_sample(s) / unit;
+  const Int phases = pass.live({depth / 4 * 3, depth}).has(Points<F>::count - 1) ? 1 : 4;  // that differ in their points
+  const Int blocks = round_up(ceil_div(units, per_block), s.threads), tasks = min(blocks, 8 * s.threads);
+  run_in(shared + size, s.threads, tasks, scratch, [&](Int task, float* memory) {
+    const Points<F> a(memory, rows, pitch), c(a.end(), rows, width);
+    const Range mine = part(blocks, tasks, task);
+    for (Int index = mine.begin; index < mine.end; ++index) {
+      const Range own = part(units, blocks, index), tiles{first + own.begin * unit, first + own.end * unit};
+      pass.read(tiles, {0, depth}, a);
+      for (Int strip = 0; strip < strips && tiles.size(); ++strip) {
+        const Range columns = pass.strip(strip);
+        for (Int phase = 0; phase < phases; ++phase) {
+          const Range terms = part(depth, phases, phase);
+          const auto live = pass.live(terms);
+          for (Int p = 0; p < Points<F>::count; ++p)
+            if (live.has(p))
+              multiply<float>({a.point(p) + terms.begin, pitch, 1, weights(strip, p) + terms.begin * width, width,
+                               c.point(p), width, terms.size(), phase > 0}, tiles.size(), columns.size());
+        }
+        pass.write(c, tiles, columns, expert);
+      }
     }
-    write_big(s, c, samples, slots, e, expert, c.end(), big);
   });
 }
 
-inline void weight_gradient(const Conv& s, const float* big, const float* small, float* weight) {
-  const Int total = s.n * tiles_per_sample(s), chunks = ceil_div(total, kGradientTiles);
-  const Int strips = ceil_div(Slot::count(s) * kLanes, kColumns), bands = ceil_div(s.K, kColumns);
+template <class Pass>
+void convolve(const Pass& pass) {
+  const Conv& s = pass.s;
+  const Int values = Points<typename Pass::F>::count * pass.depth() * pass.columns();
+  const bool many_tiles = s.n * tiles_per_sample(s) >= kSharingTiles * used_experts(s);
+  if (!many_tiles || values > kSharedValues || pass.together() > kTiles) return with_own_weights(pass);
+  for (Int expert = 0; expert < s.experts; ++expert)
+    if (s.starts[expert + 1] > s.starts[expert]) with_shared_weights(pass, expert);
+}
+
+template <class F>
+void weight_gradient(const Conv& s, const float* big, const float* small, float* weight) {
+  const Int total = s.n * tiles_per_sample(s), chunks = ceil_div(total, kGradientTiles), filter = s.kh * s.kw * s.C;
+  const Int strips = ceil_div(Slot<F>::count(s) * kLanes, kColumns), bands = ceil_div(s.K, kColumns);
   const Int parts = sum_parts(s.threads, strips * bands, chunks);
-  const Int scratch = 2 * Points::size(kGradientTiles, kColumns) + Points::size(kColumns, kColumns);
-  run_sum(s.threads, strips * bands, parts, scratch, weight, s.K * 16 * s.C,
+  const Int scratch = 2 * Points<F>::size(kGradientTiles, kColumns) + Points<F>::size(kColumns, kColumns);
+  run_sum(s.threads, strips * bands, parts, scratch, weight, s.K * filter,
           [&](Int task, Int p, float* out, float* memory) {
-    const Points a(memory, kGradientTiles, kColumns), b(a.end(), kGradientTiles, kColumns);
-    const Points c(b.end(), kColumns, kColumns);
-    const Range slots = block(Slot::count(s), kColumns / kLanes, task / bands);
+    const Range slots = block(Slot<F>::count(s), kColumns / kLanes, task / bands);
     const Range ks = part(s.K, bands, task % bands, kLanes), mine = part(chunks, parts, p);
-    for (Int i = mine.begin; i < mine.end; ++i) {
-      const Range tiles = part(total, chunks, i);
+    const Points<F> a(memory, kGradientTiles, round_up(ks.size(), kLanes));
+    const Points<F> b(a.end(), kGradientTiles, slots.size() * kLanes), c(b.end(), ks.size(), b.pitch);
+    const LivePoints<F> live(s, slots);
+    for (Int chunk = mine.begin; chunk < mine.end; ++chunk) {
+      const Range tiles = part(total, chunks, chunk);
       transform_small(s, small, tiles, ks, a);
       transform_big(s, big, tiles, slots, b);
-      for (Int q = 0; q < 25; ++q)
-        multiply<float>({a.data + q * a.plane, 1, a.pitch, b.data + q * b.plane, b.pitch, c.data + q * c.plane, c.pitch,
-                         tiles.size(), i > mine.begin}, ks.size(), slots.size() * kLanes);
+      for (Int q = 0; q < Points<F>::count; ++q)
+        if (live.has(q))
+          multiply<float>({a.point(q), 1, a.pitch, b.point(q), b.pitch, c.point(q), c.pitch, tiles.size(),
+                           chunk > mine.begin}, ks.size(), slots.size() * kLanes);
     }
     for (Int k = ks.begin; k < ks.end; ++k)
       for (Int v = 0; v < slots.size(); ++v) {
-        const Slot slot = Slot::to_read(s, slots.begin + v);
-        from_points<Weight>(c.at(k - ks.begin, v * kLanes), c.plane, [&](int i, int j, V value) FL_LAMBDA {
-          store(out + k * 16 * s.C + slot.tap(s, i, j), value, slot.lanes);
+        const auto slot = Slot<F>::to_read(s, slots.begin + v);
+        from_points<F, Weight<F>>(c.at(k - ks.begin, v * kLanes), c.plane, [&](int i, int j, V value) FL_LAMBDA {
+          if (slot.has_tap(s, i, j)) store(out + k * filter + slot.tap(s, i, j), value, slot.lanes);
         });
       }
   });

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastlife.ops import backends, reference
-from fastlife_kernels import Epilogue, _native, cpp
+from fastlife_kernels import Epilogue, Norm, _native, blas, cpp
 from helpers import error
 
 
@@ -34,7 +34,8 @@ def check_convolutions(kernels, device, n, height, width, c, k, kernel, stride, 
 
     for up, x, like in (False, big, small), (True, small, big):
         bias = None if masked else torch.randn(experts, like.shape[3])
-        epilogue = Epilogue(bias, activation, 0.2, torch.randn_like(like) if masked else None)
+        skip = torch.randn_like(like) if n % 2 else None
+        epilogue = Epilogue(bias, activation, 0.2, torch.randn_like(like) if masked else None, skip)
         expected = run(reference, up, x, like, epilogue, torch.Tensor.double)
         assert error(run(kernels, up, x, like, epilogue, lambda t: t.to(device)), expected) < 2e-5
     expected = reference.weight_gradient(big.double(), small.double(), kernel, stride, pad)
@@ -80,22 +81,77 @@ def test_cpp_on_any_geometry(instruction_set, data):
     check_convolutions(cpp, "cpu", n, *sides, c, k, kernel, stride, pad, *map(data.draw, EPILOGUES))
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(st.data())
 def test_cpp_on_winograd_shapes(instruction_set, data):
-    h, w, c, k = (data.draw(st.integers(*limits)) for limits in [(3, 33), (3, 13), (8, 80), (8, 140)])
-    n = data.draw(st.integers(1, 1 + 1200 // (h * w)))
+    side, stride = data.draw(st.sampled_from([(4, 2), (3, 2), (3, 1)]))
+    h, w, c, k = (data.draw(st.integers(*limits)) for limits in [(3, 33), (3, 13), (8, 80), (1, 140)])
+    n = data.draw(st.integers(1, 1 + 4000 // (h * w)))
     torch.set_num_threads(data.draw(st.integers(1, 3)))
-    check_convolutions(cpp, "cpu", n, 2 * h, 2 * w, c, k, (4, 4), 2, 1, *map(data.draw, EPILOGUES))
+    check_convolutions(cpp, "cpu", n, stride * h, stride * w, c, k, (side, side), stride, 1, *map(data.draw, EPILOGUES))
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
+@given(st.data())
+def test_cpp_on_tiny_images(instruction_set, data):
+    side, stride = data.draw(st.sampled_from([(4, 2), (3, 2), (3, 1)]))
+    n, h, w, c, k = (data.draw(st.integers(*limits)) for limits in [(1, 200), (1, 2), (1, 2), (16, 150), (16, 150)])
+    torch.set_num_threads(data.draw(st.integers(1, 3)))
+    epilogue = map(data.draw, EPILOGUES[1:])
+    check_convolutions(cpp, "cpu", n, stride * h, stride * w, c, k, (side, side), stride, 1, 1, *epilogue)
+
+
+@settings(max_examples=50)
 @given(st.data())
 def test_cpp_on_the_layer_next_to_the_image(instruction_set, data):
     n, h, eights, sixteens = (data.draw(st.integers(1, most)) for most in (11, 17, 3, 5))
-    c = data.draw(st.sampled_from([1, 3]))
+    c, side, stride = data.draw(st.sampled_from([(1, 4, 2), (3, 4, 2), (3, 3, 1), (3, 3, 2), (3, 7, 2)]))
     torch.set_num_threads(data.draw(st.integers(1, 3)))
-    check_convolutions(cpp, "cpu", n, 2 * h, 16 * eights, c, 16 * sixteens, (4, 4), 2, 1, *map(data.draw, EPILOGUES))
+    geometry = stride * h, stride * 8 * eights, c, 16 * sixteens, (side, side), stride, (side - 1) // 2
+    check_convolutions(cpp, "cpu", n, *geometry, *map(data.draw, EPILOGUES))
+
+
+def check_group_norm(kernels, device, n, pixels, groups, size, silu):
+    x, gradient = 3 * torch.randn(2, n, pixels, groups * size) + 5
+    (weight, bias), norm = torch.randn(2, groups * size), Norm(groups, 1e-3, silu, 0.2)
+
+    def run(module, convert):
+        operands = *map(convert, (x, weight, bias)), norm
+        out, statistics = module.group_norm(*operands)
+        return out, statistics, *module.group_norm_backward(*operands, statistics, convert(gradient))
+
+    assert max(map(error, run(kernels, lambda t: t.to(device)), run(reference, torch.Tensor.double))) < 2e-5
+
+
+@pytest.mark.parametrize("shape", [(2, 30, 3, 5, True), (3, 700, 2, 4, False), (1, 1, 1, 40, True)], ids=str)
+def test_group_norm(where, shape):
+    backend, device = where
+    check_group_norm(backends.kernels(backends.choose(backend, torch.empty(0, device=device))), device, *shape)
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 5), st.integers(5, 200), st.integers(1, 9), st.integers(1, 20), st.booleans())
+def test_cpp_group_norm_on_any_shape(instruction_set, n, pixels, groups, size, silu):
+    torch.set_num_threads(2)
+    check_group_norm(cpp, "cpu", n, pixels, groups, size, silu)
+
+
+MATRICES = {
+    "indefinite": lambda a: a + a.mT,
+    "of low rank": lambda a: a[:, :, :3] @ a[:, :, :3].mT,
+    "graded": lambda a: (b := a * torch.logspace(0, -12, a.shape[1])).mT @ b,
+    "diagonal with repeats": lambda a: torch.diag_embed(a[:, 0].round()),
+    "zero": torch.zeros_like,
+}
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 4), st.integers(1, 70) | st.just(411), st.sampled_from(list(MATRICES)), st.integers(-200, 200))
+def test_cpp_eigenvalues(instruction_set, count, n, kind, exponent):
+    torch.set_num_threads(3)
+    matrices = MATRICES[kind](torch.randn(count, n, n, dtype=torch.float64)) * 10.0**exponent
+    expected = reference.eigenvalues(matrices)
+    assert (cpp.eigenvalues(matrices) - expected).abs().max() <= 2e-14 * expected.abs().max()
 
 
 def test_reference_is_a_convolution_and_its_two_gradients():
@@ -130,6 +186,13 @@ def test_cpp_sums_on_any_shape(instruction_set, rows, columns):
     check_sums(cpp, "cpu", rows, columns)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("columns", [1, 300, 777, 2500])
+def test_gram_in_bands(device, columns):
+    x, shift = torch.randn(20, columns), torch.randn(columns, dtype=torch.float64)
+    assert error(blas.symmetric_gram(x.to(device), shift.to(device)), reference.gram(x, shift=shift)) < 1e-13
+
+
 def test_cpp_keeps_nan_and_saturates(instruction_set):
     x, out = torch.tensor([torch.nan, -1e30, 1e30, 0]).view(4, 1, 1, 1), torch.empty(4, 1, 1, 1)
     cpp.convolve(False, x, torch.ones(1, 1, 1, 1, 1), out, 1, 0, Epilogue(activation="sigmoid"), None)
@@ -151,6 +214,7 @@ def test_cpp_keeps_nan_and_saturates(instruction_set):
         {"pad": 2**62},
         {"epilogue": Epilogue(bias=torch.zeros(1, 5))},
         {"epilogue": Epilogue(mask=torch.zeros(2, 4, 4, 4))},
+        {"epilogue": Epilogue(skip=torch.zeros(2, 4, 4, 4))},
         {"expert": None},
         {"expert": torch.tensor([0, 2])},
         {"expert": torch.tensor([-1, 0])},

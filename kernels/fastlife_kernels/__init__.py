@@ -17,3 +17,13 @@ class Epilogue(NamedTuple):
     activation: str = "leaky"
     slope: float = 1.0
     mask: Tensor | None = None  # replaces the activation: scale by `slope` where this is not positive
+    skip: Tensor | None = None  # shaped like the output, and added with the bias
+
+
+class Norm(NamedTuple):
+    """Group norm, and the activation after it."""
+
+    groups: int
+    epsilon: float
+    silu: bool = False
+    slope: float = 1.0  # of a leaky ReLU, where there is no SiLU

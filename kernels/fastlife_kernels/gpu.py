@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import ACTIVATIONS, Epilogue, gpu_kernels
+from . import ACTIVATIONS, Epilogue, Norm, gpu_kernels
 
 PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 MAX_ELEMENTS = 2**31 - 2**20  # offsets are 32-bit
@@ -55,8 +55,8 @@ def convolve(
         rows, columns = (rows // 2, columns) if rows > 2 * columns or columns == 16 else (rows, columns // 2)
     depth = _fit(terms, (128 if rows + columns <= 96 else 64) // (1 if half else 2))
     launch(
-        gpu_kernels.convolve, blocks, x, weight, out, epilogue.bias, epilogue.mask, expert, n, epilogue.slope,
-        up, *x.shape[1:], height, width, channels, *weight.shape[2:4], stride, pad,
+        gpu_kernels.convolve, blocks, x, weight, out, epilogue.bias, epilogue.skip, epilogue.mask, expert, n,
+        epilogue.slope, up, *x.shape[1:], height, width, channels, *weight.shape[2:4], stride, pad,
         ACTIVATIONS.index(epilogue.activation), half, rows, columns, depth, num_stages=3,
     )  # fmt: skip
 
@@ -84,6 +84,29 @@ def weight_gradient(big: Tensor, small: Tensor, kernel: tuple[int, int], stride:
     return total.view(1, filters, *kernel, big.shape[3])
 
 
+def _by_group(kernel: Any, x: Tensor, norm: Norm, *tensors: Tensor) -> None:
+    n, pixels, channels = x.shape
+    size = channels // norm.groups
+    columns = 1 << (size - 1).bit_length()
+    rows = _fit(pixels, max(1, 2048 // columns), smallest=1)
+    shape = pixels, channels, size, norm.silu, rows, columns
+    launch(kernel, (n, norm.groups), x, *tensors, norm.epsilon, norm.slope, *shape)
+
+
+def group_norm(x: Tensor, weight: Tensor, bias: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    out, statistics = torch.empty_like(x), weight.new_empty(len(x), 2, x.shape[2])
+    _by_group(gpu_kernels.group_norm, x, norm, weight, bias, statistics, out)
+    return out, statistics
+
+
+def group_norm_backward(
+    x: Tensor, weight: Tensor, bias: Tensor, norm: Norm, statistics: Tensor, gradient: Tensor
+) -> tuple[Tensor, Tensor]:
+    out, sums = torch.empty_like(x), torch.empty_like(statistics)
+    _by_group(gpu_kernels.group_norm_backward, x, norm, weight, bias, statistics, gradient, out, sums)
+    return out, sums
+
+
 def column_sums(x: Tensor) -> Tensor:
     length, width = x.shape
     columns = _fit(width, 32 if length > 32 else 256, smallest=2)
@@ -105,6 +128,11 @@ def gram(a: Tensor, b: Tensor | None = None, shift: Tensor | None = None) -> Ten
         len(a), *out.shape, *a.stride(), *right.stride(), b is None, block, 16, num_stages=3,
     )  # fmt: skip
     return out
+
+
+def eigenvalues(matrices: Tensor) -> Tensor:
+    """The reduction is a long series of small steps, which is work for cuSOLVER."""
+    return torch.linalg.eigvalsh(matrices)
 
 
 def adam(weights: Tensor, moments: Tensor, gradient: Tensor, rates: Tensor, betas: tuple[float, float]) -> None:

@@ -19,8 +19,8 @@ def _dot(a: tensor, b: tensor, total: tensor, HALF: constexpr) -> tensor:
 
 @triton.jit(do_not_specialize=["n"])
 def convolve(
-    x: tensor, weight: tensor, out: tensor, bias: tensor, mask: tensor, expert: tensor, n: tensor, slope: tensor,
-    UP: constexpr, IN_H: constexpr, IN_W: constexpr, IN_C: constexpr,
+    x: tensor, weight: tensor, out: tensor, bias: tensor, skip: tensor, mask: tensor, expert: tensor, n: tensor,
+    slope: tensor, UP: constexpr, IN_H: constexpr, IN_W: constexpr, IN_C: constexpr,
     OUT_H: constexpr, OUT_W: constexpr, OUT_C: constexpr,
     KH: constexpr, KW: constexpr, STRIDE: constexpr, PAD: constexpr, ACTIVATION: constexpr, HALF: constexpr,
     ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
@@ -73,6 +73,8 @@ def convolve(
     keep = (live & (out_y < OUT_H) & (out_x < OUT_W))[:, None] & (column < OUT_C)[None, :]
     if bias is not None:
         total += tl.load(bias + owner * OUT_C + column, column < OUT_C, 0.0)[None, :]
+    if skip is not None:
+        total += tl.load(skip + place, keep, 0.0)
     if mask is not None:
         total = tl.where(tl.load(mask + place, keep, 0.0) > 0, total, total * slope)
     elif ACTIVATION == 0:
@@ -107,6 +109,75 @@ def weight_gradient(
         total = _dot(signal, tl.load(big + at, inside, 0.0), total, HALF)
     place = (tl.program_id(2) * K + k[:, None]) * TERMS + term[None, :]
     tl.store(out + place, total, (k < K)[:, None] & (term < TERMS)[None, :])
+
+
+@triton.jit
+def _block(start: tensor, channel: tensor, real: tensor, PIXELS: constexpr, C: constexpr, ROWS: constexpr) -> tensor:
+    """The places of some pixels of this program's sample, and which of them exist."""
+    pixel = start + tl.arange(0, ROWS)[:, None]
+    return (tl.program_id(0) * PIXELS + pixel) * C + channel, (pixel < PIXELS) & real
+
+
+@triton.jit
+def group_norm(
+    x: tensor, weight: tensor, bias: tensor, statistics: tensor, out: tensor, epsilon: tensor, slope: tensor,
+    PIXELS: constexpr, C: constexpr, SIZE: constexpr, SILU: constexpr, ROWS: constexpr, COLUMNS: constexpr,
+) -> None:  # fmt: skip
+    """A program takes one group, of SIZE channels, of one sample."""
+    column = tl.arange(0, COLUMNS)[None, :]
+    channel, real = tl.program_id(1) * SIZE + column, column < SIZE
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, PIXELS, ROWS):
+        place, live = _block(start, channel, real, PIXELS, C, ROWS)
+        total += tl.load(x + place, live, 0.0)
+    mean = tl.sum(total) / (PIXELS * SIZE)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, PIXELS, ROWS):
+        place, live = _block(start, channel, real, PIXELS, C, ROWS)
+        centred = tl.where(live, tl.load(x + place, live, 0.0) - mean, 0.0)
+        total += centred * centred
+    reciprocal = 1 / tl.sqrt(tl.sum(total) / (PIXELS * SIZE) + epsilon)
+    tl.store(statistics + 2 * tl.program_id(0) * C + channel, mean, real)
+    tl.store(statistics + (2 * tl.program_id(0) + 1) * C + channel, reciprocal, real)
+    scale, shift = reciprocal * tl.load(weight + channel, real, 0.0), tl.load(bias + channel, real, 0.0)
+    for start in range(0, PIXELS, ROWS):
+        place, live = _block(start, channel, real, PIXELS, C, ROWS)
+        z = (tl.load(x + place, live, 0.0) - mean) * scale + shift
+        tl.store(out + place, z * tl.sigmoid(z) if SILU else tl.where(z > 0, z, z * slope), live)
+
+
+@triton.jit
+def _through_activation(gradient: tensor, z: tensor, slope: tensor, SILU: constexpr) -> tensor:
+    gate = tl.sigmoid(z)
+    return gradient * (gate * (1 + z * (1 - gate)) if SILU else tl.where(z > 0, 1.0, slope))
+
+
+@triton.jit
+def group_norm_backward(
+    x: tensor, weight: tensor, bias: tensor, statistics: tensor, gradient: tensor, out: tensor, sums: tensor,
+    epsilon: tensor, slope: tensor,
+    PIXELS: constexpr, C: constexpr, SIZE: constexpr, SILU: constexpr, ROWS: constexpr, COLUMNS: constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, COLUMNS)[None, :]
+    channel, real = tl.program_id(1) * SIZE + column, column < SIZE
+    own = 2 * tl.program_id(0) * C + channel
+    mean, reciprocal = tl.load(statistics + own, real, 0.0), tl.load(statistics + own + C, real, 0.0)
+    scale, shift = tl.load(weight + channel, real, 0.0), tl.load(bias + channel, real, 0.0)
+    along, level = tl.zeros((1, COLUMNS), tl.float32), tl.zeros((1, COLUMNS), tl.float32)
+    for start in range(0, PIXELS, ROWS):
+        place, live = _block(start, channel, real, PIXELS, C, ROWS)
+        normalised = tl.where(live, tl.load(x + place, live, 0.0) - mean, 0.0) * reciprocal
+        g = _through_activation(tl.load(gradient + place, live, 0.0), normalised * scale + shift, slope, SILU)
+        along += tl.sum(g * normalised, 0, keep_dims=True)
+        level += tl.sum(g, 0, keep_dims=True)
+    tl.store(sums + own, along, real)
+    tl.store(sums + own + C, level, real)
+    mean_along, mean_level = tl.sum(along * scale) / (PIXELS * SIZE), tl.sum(level * scale) / (PIXELS * SIZE)
+    for start in range(0, PIXELS, ROWS):
+        place, live = _block(start, channel, real, PIXELS, C, ROWS)
+        normalised = tl.where(live, tl.load(x + place, live, 0.0) - mean, 0.0) * reciprocal
+        g = _through_activation(tl.load(gradient + place, live, 0.0), normalised * scale + shift, slope, SILU)
+        tl.store(out + place, (g * scale - mean_level - normalised * mean_along) * reciprocal, live)
 
 
 @triton.jit(do_not_specialize=["rows", "share"])
