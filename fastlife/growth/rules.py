@@ -26,12 +26,8 @@ class Frechet(Rule):
     reads_features = keeps_features = True
 
     def scores(self, check: Check) -> dict[int, float]:
-        sample, index = check.sample(check.settings.features), FrechetIndex()
         signatures = [domain.signature[check.settings.features] for domain in check.domains.values()]
-        for moments in signatures:
-            index.add(moments)
-        distances = index.distances(sample.moments).tolist()
-        return dict(zip(check.domains, map(sample.score, signatures, distances), strict=True))
+        return dict(zip(check.domains, check.sample(check.settings.features).scores(signatures), strict=True))
 
 
 @dataclass(frozen=True)

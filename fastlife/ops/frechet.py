@@ -3,7 +3,9 @@
 With covariances A = P P^T and B = Q Q^T, the trace of (A B)^(1/2) is the sum of the singular values of P^T Q.
 """
 
+import itertools
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from types import ModuleType
 
@@ -13,11 +15,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fastlife.errors import InputError
-from fastlife.ops.moments import Moments, kernels_for, require_two, rows_and_mean
+from fastlife.ops.moments import Moments, kernels_for, mean_of, require_two, rows_of, scatter_about
 
 Features = Tensor | ArrayLike | Moments
 EPSILON = torch.finfo(torch.float64).eps
 TOLERANCE = 1e-7  # of the two traces
+BATCH_VALUES = 2**21  # in the matrices whose eigenvalues are found together
 
 
 class Gaussian:
@@ -28,19 +31,23 @@ class Gaussian:
             self.mean, self.kernels = features.mean, kernels_for(features.mean, backend)
             self.factor = _factor(features.covariance)
         else:
-            x, self.mean = rows_and_mean(features)
+            x = rows_of(features)
             require_two(len(x))
             self.kernels = kernels_for(x, backend)
             if len(x) > x.shape[1]:
-                self.factor = _factor(self.kernels.gram(x, shift=self.mean).div_(len(x) - 1))
+                self.mean = mean_of(x)
+                self.factor = _factor(scatter_about(x, self.mean, backend).div_(len(x) - 1))
             else:  # the centred rows are a factor already
-                self.factor = x.to(torch.float64, copy=True).sub_(self.mean).div_(math.sqrt(len(x) - 1)).T
-        self.trace = torch.linalg.vector_norm(self.factor).square()
+                rows, scale = self.kernels.empty(x, x.shape, torch.float64).copy_(x), 1 / math.sqrt(len(x) - 1)
+                self.mean = mean_of(rows)
+                self.factor = torch.add(self.mean * -scale, rows, alpha=scale, out=rows).T
+        self.rank = self.factor.shape[1]
+        self.trace = _sum_of_squares(self.factor)
 
     @cached_property
     def spectrum(self) -> Tensor:
         """[d] the covariance's eigenvalues' square roots, largest first."""
-        roots = torch.linalg.eigvalsh(self.kernels.gram(self.factor)).clamp(min=0).sqrt().flip(0)
+        roots = self.kernels.eigenvalues(self.kernels.gram(self.factor)[None])[0].clamp(min=0).sqrt().flip(0)
         return F.pad(roots, (0, len(self.mean) - len(roots)))
 
     def require_like(self, other: "Gaussian") -> None:
@@ -48,12 +55,28 @@ class Gaussian:
             one, two = (f"{len(g.mean)} features on {g.mean.device}" for g in (self, other))
             raise InputError(f"one set has {one} and the other {two}; use one extractor and device for both")
 
-    def distance(self, other: "Gaussian") -> Tensor:
-        self.require_like(other)
-        narrow, wide = sorted((self.factor, other.factor), key=lambda factor: factor.shape[1])
-        traces = self.trace + other.trace
-        overlap = _nuclear_norm(self.kernels.gram(wide, narrow), TOLERANCE * traces, self.kernels)
-        return ((self.mean - other.mean).square().sum() + traces - 2 * overlap).clamp(min=0)
+    def distances(self, others: Sequence["Gaussian"]) -> Tensor:
+        """[len(others)]. The small eigenproblems of one size are solved together, each on its own thread."""
+        found = [self.mean[:0]]
+        for rank, alike in itertools.groupby(others, lambda other: min(self.rank, other.rank)):
+            group, count = list(alike), max(1, BATCH_VALUES // max(1, rank * self.rank))
+            found += (self._distances(group[start : start + count]) for start in range(0, len(group), count))
+        return torch.cat(found)
+
+    def _distances(self, others: Sequence["Gaussian"]) -> Tensor:
+        products = []
+        for other in others:
+            self.require_like(other)
+            narrow, wide = sorted((self, other), key=lambda own: own.rank)
+            products.append(self.kernels.gram(wide.factor, narrow.factor))
+        gaps = (torch.stack([other.mean for other in others]) - self.mean).square().sum(1)
+        traces = torch.stack([other.trace for other in others]) + self.trace
+        return (gaps + traces - 2 * _nuclear_norms(products, TOLERANCE * traces, self.kernels)).clamp(min=0)
+
+
+def _sum_of_squares(factor: Tensor) -> Tensor:
+    values = (factor if factor.is_contiguous() else factor.T).reshape(-1)
+    return values @ values
 
 
 def _factor(covariance: Tensor) -> Tensor:
@@ -70,22 +93,25 @@ def _factor(covariance: Tensor) -> Tensor:
     return vectors[:, keep] * values[keep].sqrt()
 
 
-def _nuclear_norm(matrix: Tensor, tolerance: Tensor, kernels: ModuleType) -> Tensor:
-    """The sum of the singular values of a tall matrix.
+def _nuclear_norms(matrices: list[Tensor], tolerances: Tensor, kernels: ModuleType) -> Tensor:
+    """The sum of the singular values of each of some tall matrices of one width.
 
     The eigenvalues of its Gram matrix are several times quicker to find, but squaring blurs the small ones.
-    They are used when the blur cannot add up to `tolerance`.
+    They are used when the blur cannot add up to the tolerance.
     """
-    squares = torch.linalg.eigvalsh(kernels.gram(matrix))
-    blur = 2 * EPSILON * squares[-1]
-    if ((squares + blur).clamp(min=0).sqrt() - (squares - blur).clamp(min=0).sqrt()).sum() <= tolerance:
-        return squares.clamp(min=0).sqrt().sum()
-    return torch.linalg.svdvals(matrix, driver="gesvd" if matrix.is_cuda else None).sum()
+    grams = [kernels.gram(matrix) for matrix in matrices]
+    squares = kernels.eigenvalues(torch.stack(grams) if len(grams) > 1 else grams[0][None])
+    blur = 2 * EPSILON * squares[:, -1:]
+    doubts = ((squares + blur).clamp(min=0).sqrt() - (squares - blur).clamp(min=0).sqrt()).sum(1)
+    norms = squares.clamp(min=0).sqrt().sum(1)
+    for i in (doubts > tolerances).nonzero()[:, 0].tolist():
+        norms[i] = torch.linalg.svdvals(matrices[i], driver="gesvd" if norms.is_cuda else None).sum()
+    return norms
 
 
 def frechet_distance(x: Features, y: Features, backend: str = "auto") -> Tensor:
     """The squared Fréchet distance, as in FID, between features [n, d] and [m, d] or their `Moments`."""
-    return Gaussian(x, backend).distance(Gaussian(y, backend))
+    return Gaussian(x, backend).distances([Gaussian(y, backend)])[0]
 
 
 class FrechetIndex:
@@ -112,8 +138,7 @@ class FrechetIndex:
 
     def distances(self, y: Features) -> Tensor:
         """[K] float64."""
-        query = self._read(y)
-        return torch.stack([known.distance(query) for known in self._sets]) if self._sets else query.mean[:0]
+        return self._read(y).distances(self._sets)
 
     def nearest(self, y: Features) -> tuple[int, float]:
         """The position and distance of the nearest set, exactly.
@@ -133,8 +158,11 @@ class FrechetIndex:
             for known in self._sets
         ]
         best = (math.inf, -1)
-        for position in sorted(range(len(self)), key=bounds.__getitem__):
-            if bounds[position] > best[0]:
-                break
-            best = min(best, (float(self._sets[position].distance(query)), position))
+        waiting = sorted(range(len(self)), key=bounds.__getitem__)
+        batch = waiting[:1]
+        while batch:
+            distances = query.distances([self._sets[position] for position in batch]).tolist()
+            best = min(best, *zip(distances, batch, strict=True))
+            waiting = [position for position in waiting[len(batch) :] if bounds[position] <= best[0]]
+            batch = waiting[: 2 * torch.get_num_threads()]
         return best[1], best[0]

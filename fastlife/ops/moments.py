@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastlife.errors import InputError
 from fastlife.ops import backends
+from fastlife_kernels import blas
 
 FLOATS = (torch.float32, torch.float64)
 
@@ -18,23 +19,30 @@ def kernels_for(x: Tensor, backend: str) -> ModuleType:
     return backends.kernels(backends.choose(backend, x, FLOATS))
 
 
-def rows_and_mean(features: Tensor | ArrayLike) -> tuple[Tensor, Tensor]:
-    """Checked features [n, d], and their mean in float64."""
+def scatter_about(x: Tensor, mean: Tensor, backend: str) -> Tensor:
+    kernels = kernels_for(x, backend)
+    return blas.symmetric_gram(x, mean) if x.is_cuda and backend == "auto" else kernels.gram(x, shift=mean)
+
+
+def rows_of(features: Tensor | ArrayLike) -> Tensor:
+    """Checked features [n, d], as float32 or float64."""
     x = torch.as_tensor(features).detach()
     if x.ndim != 2 or not x.numel() or x.is_complex():
         raise InputError(f"the features are {x.dtype} {list(x.shape)}; give a real matrix [samples, features]")
-    x = x if x.dtype in FLOATS else x.float() if x.is_floating_point() else x.double()
-    # On the CPU the conversion is a copy, so it is kept small.
-    first, *rest = (
-        block.sum(0, dtype=torch.float64) for block in x.split(max(1, 2**17 // x.shape[1]) if x.is_cpu else len(x))
-    )
+    return x if x.dtype in FLOATS else x.float() if x.is_floating_point() else x.double()
+
+
+def mean_of(x: Tensor) -> Tensor:
+    """In float64. On the CPU a conversion is a copy, so it is made in small blocks."""
+    rows = max(1, 2**17 // x.shape[1]) if x.is_cpu and x.dtype != torch.float64 else len(x)
+    first, *rest = (block.sum(0, dtype=torch.float64) for block in x.split(rows))
     mean = sum(rest, first) / len(x)
     if not math.isfinite(mean.sum()):
         raise InputError("the features hold NaN or infinity; check the images and the feature network")
-    return x, mean
+    return mean
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Moments:
     """`Moments.of(a) + Moments.of(b)` equals the moments of both batches together."""
 
@@ -44,8 +52,9 @@ class Moments:
 
     @classmethod
     def of(cls, features: Tensor | ArrayLike, backend: str = "auto") -> "Moments":
-        x, mean = rows_and_mean(features)
-        return cls(len(x), mean, kernels_for(x, backend).gram(x, shift=mean))
+        x = rows_of(features)
+        mean = mean_of(x)
+        return cls(len(x), mean, scatter_about(x, mean, backend))
 
     def __add__(self, other: "Moments") -> "Moments":
         if self.mean.shape != other.mean.shape:
