@@ -133,7 +133,7 @@ def test_frozen_layers_get_no_gradient():
     ],
     ids=str,
 )
-def test_other_critics_take_the_reference(layer):
+def test_other_layers_run_in_pytorch_between_the_kernels(layer):
     if layer == "hook":
         layer = nn.ReLU()
         layer.register_forward_hook(lambda module, inputs, output: 2 * output)
@@ -141,10 +141,11 @@ def test_other_critics_take_the_reference(layer):
     (real, fake), mix = torch.rand(2, 4, 1, 8, 8), torch.rand(4)
     with ops.record_backends() as used:
         ops.wgan_gp_loss(critic, real, fake, mix).backward()
-    assert used == {"reference"}
+    assert used == {"cpp"}
     assert error(gradients(critic), by_autograd(critic, real, fake, mix)[1]) < 1e-4
+    assert "1" in {fallback.module for fallback in ops.explain(critic, real, penalty=True)}
     with pytest.raises(InputError, match="cpp backend cannot run"):
-        ops.wgan_gp_loss(critic, real, fake, backend="cpp")
+        ops.wgan_gp_loss(critic.double(), real.double(), fake.double(), backend="cpp")
 
 
 def test_penalty_refusals():
@@ -253,8 +254,9 @@ def test_bank_refusals_and_empty_batch():
         ops.ExpertBank([])
 
 
-def test_auto_leaves_wide_ordinary_convolutions_to_pytorch():
-    critic, (real, fake), mix = NETWORKS["thesis"].encoder(32, 3, 16, 1), torch.rand(2, 32, 3, 32, 32), torch.rand(32)
+def test_auto_leaves_large_kernels_to_pytorch():
+    layers = nn.Conv2d(3, 32, 4, 2, 1), leaky(), nn.Conv2d(32, 32, 5, 1, 2), leaky(), nn.Flatten(), nn.Linear(8192, 1)
+    critic, (real, fake), mix = nn.Sequential(*layers), torch.rand(2, 32, 3, 32, 32), torch.rand(32)
     with ops.record_backends() as used:
         ops.wgan_gp_loss(critic, real, fake, mix).backward()
     assert used == {"reference", "cpp"}

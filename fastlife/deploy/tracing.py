@@ -24,7 +24,7 @@ from fastlife.deploy.operations import MODULES, OPERATIONS
 from fastlife.errors import InputError
 from fastlife.nn import Network
 from fastlife.nn.backbones import Backbone
-from fastlife.ops.plain import is_plain, plan
+from fastlife.ops.network import is_plain, plan
 
 EXPORTER_OPSET = 18  # the oldest that torch.onnx.export writes
 LARGE_CONSTANT = 10_000  # values

@@ -1,4 +1,4 @@
-"""Families of networks, as nn.Sequential of plain layers so that they run on the kernels."""
+"""Families of networks, as runs of plain layers so that a bank takes them in one pass."""
 
 import itertools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from fastlife.ops.plain import PixelFlatten, PixelUnflatten
+from fastlife.nn.pixels import PixelFlatten, PixelUnflatten
 
 Builder = Callable[[int, int, int, int], nn.Sequential]  # size, channels, width, vector length
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastlife import ops
 from fastlife.errors import InputError
 
 MAX_SIDE = 2048
@@ -55,13 +56,16 @@ def create(name: str, download: bool = True) -> tuple[nn.Module, int, tuple[floa
     return network, size, tuple(settings.mean), tuple(settings.std)
 
 
-def extractor(name: str, device: torch.device) -> Callable[[Tensor], Tensor]:
+def extractor(name: str, device: torch.device, backend: str = "auto") -> Callable[[Tensor], Tensor]:
     network, size, *statistics = create(name)
     mean, deviation = (torch.tensor(values, device=device).view(1, 3, 1, 1) for values in statistics)
     network.to(device)
 
+    def normalised(images: Tensor) -> Tensor:
+        return (F.interpolate(images, size, mode="bilinear") - mean) / deviation
+
     def extract(images: Tensor) -> Tensor:
         batches = images.expand(-1, 3, -1, -1).split(max(1, 2**20 // size**2))
-        return torch.cat([network((F.interpolate(x, size, mode="bilinear") - mean) / deviation) for x in batches])
+        return torch.cat([ops.forward(network, normalised(x), backend) for x in batches])
 
     return extract

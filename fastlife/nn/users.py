@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastlife.errors import InputError, unknown
-from fastlife.ops.plain import is_plain
 
 ROLES = ("encoder", "decoder", "classifier", "critic", "generator")
 PROBE = 3  # rows in the batch that a module is tried on
@@ -75,9 +74,8 @@ def _require_images(role: str, output: Tensor, image: Shape) -> None:
         raise InputError(f"your {role} gives values outside [0, 1]; end it with a sigmoid")
 
 
-def _ready(module: nn.Module, inputs: Shape) -> nn.Module:
-    own = copy.deepcopy(module)
-    return own if is_plain(own, torch.empty(1, *inputs)) else Contiguous(own)
+def _ready(module: nn.Module) -> nn.Module:
+    return Contiguous(copy.deepcopy(module))
 
 
 def encoder(module: nn.Module, image: Shape, latent: int) -> nn.Module:
@@ -85,12 +83,12 @@ def encoder(module: nn.Module, image: Shape, latent: int) -> nn.Module:
     _require_shape(
         "encoder", output, (2 * latent,), "it gives means, then log-variances, so set latent to half of that"
     )
-    return _ready(module, image)
+    return _ready(module)
 
 
 def decoder(module: nn.Module, image: Shape, latent: int) -> nn.Module:
     _require_images("decoder", _output("decoder", module, (latent,)), image)
-    return _ready(module, (latent,))
+    return _ready(module)
 
 
 def generator(module: nn.Module, image: Shape, latent: int) -> tuple[nn.Module, int]:
@@ -104,7 +102,7 @@ def generator(module: nn.Module, image: Shape, latent: int) -> tuple[nn.Module, 
             failures.append(error)
         else:
             _require_images("generator", output, image)
-            return _ready(module, (length,)), length
+            return _ready(module), length
     raise failures[0]
 
 
@@ -112,7 +110,7 @@ def features(role: str, module: nn.Module, image: Shape) -> tuple[nn.Module, int
     """Also returns the number of features that it gives."""
     output = _output(role, module, image)
     _require_shape(role, output, (output[0].numel(),), "end it with nn.Flatten()")
-    return _ready(module, image), output.shape[1]
+    return _ready(module), output.shape[1]
 
 
 @torch.no_grad()

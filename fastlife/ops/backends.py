@@ -41,8 +41,12 @@ def record_backends() -> contextlib.AbstractContextManager[set[str]]:
 
 
 def record_fallbacks() -> contextlib.AbstractContextManager[set[str]]:
-    """Collects the reasons why `auto` had to take the reference inside the block."""
+    """Collects the reasons why the kernels did not do all the work inside the block."""
     return _recording(_fallbacks)
+
+
+def note_fallback(reason: str) -> None:
+    _note(_fallbacks, reason)
 
 
 @functools.cache
@@ -75,7 +79,7 @@ def choose(
     if name != "reference" and (reason := obstacle or _obstacle(name, x, dtypes)):
         if backend != "auto":
             raise InputError(f"the {backend} backend cannot run: {reason}; use backend auto")
-        _note(_fallbacks, reason)
+        note_fallback(reason)
         name = "reference"
     _note(_backends, name)
     return name

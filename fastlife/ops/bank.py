@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fastlife.errors import InputError
-from fastlife.ops import backends
+from fastlife.ops import backends, network
 from fastlife.ops.chain import Chain
-from fastlife.ops.plain import NotPlain, Plan, Stage, plan
+from fastlife.ops.layers import NotPlain
+from fastlife.ops.plain import Plan, Stage, to_nhwc
 
 
 class ExpertBank:
@@ -22,7 +23,7 @@ class ExpertBank:
     def __init__(self, generators: Iterable[nn.Module], backend: str = "auto") -> None:
         self._generators = [copy.deepcopy(g).eval().requires_grad_(False) for g in generators]
         self._backend = backend
-        self._plans: dict[object, Plan | str] = {}  # by kind of input; a string says why there is none
+        self._plans: dict[object, Plan | None] = {}  # by kind of input
         if not self._generators:
             raise InputError("an ExpertBank needs at least one generator")
         layouts = [(repr(g), [(t.shape, t.dtype, t.device) for t in g.state_dict().values()]) for g in self._generators]
@@ -50,38 +51,43 @@ class ExpertBank:
     def unchecked(self, z: Tensor, expert: Tensor, backend: str | None = None) -> Tensor:
         """The same for indices known to be valid. On the kernels it never waits for the device."""
         backend = backend or self._backend
-        found = self._plan(z) if backend != "reference" else ""
-        if backend == "auto" and z.is_cpu and isinstance(found, Plan) and found.favours_pytorch(len(z)):
-            backend = "reference"
-        name = backends.choose(backend, z, obstacle=found if isinstance(found, str) else None)
-        if isinstance(found, str) or name == "reference" or not len(z):
-            return self._reference(z, expert)
-        chain = Chain(found, name)
-        return chain.leave(chain.forward(chain.enter(z), expert.contiguous(), keep=False)[-1])
+        name = backends.choose(backend, z)
+        plan = self._plan(z) if name != "reference" and len(z) else None
+        if plan is None or (backend == "auto" and z.is_cpu and plan.favours_pytorch(len(z) // len(self))):
+            return self._in_turn(z, expert, backend)
+        chain = Chain(plan, name)
+        return chain.leave(chain.forward(to_nhwc(z), expert.contiguous(), keep=False)[-1])
 
+    @torch.no_grad()
     def is_plain(self, z: Tensor) -> bool:
-        """Whether the generators are all plain layers for inputs like `z`, so that the kernels can take them."""
-        with torch.no_grad():
-            return isinstance(self._plan(z), Plan)
+        """Whether the generators are runs of plain layers for inputs like `z`, so that one pass takes them all."""
+        return self._plan(z) is not None
 
-    def _reference(self, z: Tensor, expert: Tensor) -> Tensor:
+    def _in_turn(self, z: Tensor, expert: Tensor, backend: str) -> Tensor:
+        backends.note_fallback("the experts ran in turn, which asks the host for their groups")
         order, sizes = expert.argsort(stable=True), expert.bincount(minlength=len(self)).tolist()
         groups = zip(self._generators, z[order].split(sizes), strict=True)
-        outputs = [generator(rows) for generator, rows in groups if len(rows) or not len(z)]
-        return torch.cat(outputs)[order.argsort()].to(z.dtype)
+        outputs = [network.forward(generator, rows, backend) for generator, rows in groups if len(rows) or not len(z)]
+        return torch.cat(outputs)[order.argsort()]
 
-    def _plan(self, z: Tensor) -> Plan | str:
+    def _plan(self, z: Tensor) -> Plan | None:
         key = (z.shape[1:], z.dtype, z.device)
         if key not in self._plans:
             try:
-                plans = [plan(generator, z) for generator in self._generators]
-                stages = [_stack(group) for group in zip(*(p.stages for p in plans), strict=True)]
-                self._plans[key] = dataclasses.replace(plans[0], stages=stages)
-                for generator in self._generators:  # safe for plain layers, and quicker where PyTorch runs them
-                    generator.to(memory_format=torch.channels_last)
-            except NotPlain as reason:
-                self._plans[key] = str(reason)
+                self._plans[key] = _stacked([network.plan(generator, z) for generator in self._generators])
+            except NotPlain:
+                self._plans[key] = None
         return self._plans[key]
+
+
+def _stacked(plans: list[Plan]) -> Plan:
+    def outline(plan: Plan) -> list[object]:
+        return [dataclasses.replace(stage, weight=None, bias=stage.bias is None) for stage in plan.stages]  # type: ignore[arg-type]
+
+    if any(outline(plan) != outline(plans[0]) for plan in plans):
+        raise NotPlain("the generators differ in more than their weights")
+    stages = [_stack(group) for group in zip(*(plan.stages for plan in plans), strict=True)]
+    return dataclasses.replace(plans[0], stages=stages)
 
 
 def _stack(stages: tuple[Stage, ...]) -> Stage:

@@ -1,37 +1,37 @@
-"""Running a plan on a backend: forward, backward and weight gradients, each written once over the primitives."""
+"""Running a plan on a backend: each pass over its stages, written once over the primitives."""
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastlife.ops import backends
-from fastlife.ops.plain import NotPlain, Plan, Stage, plan
+from fastlife.ops import backends, reference
+from fastlife.ops.plain import Plan, Stage
 from fastlife_kernels import Epilogue
 
 
 class Chain:
-    """Hidden values are bfloat16 under CUDA autocast; inputs, results and weight gradients never are."""
+    """Hidden values are bfloat16 under CUDA autocast; inputs, results and weight gradients never are.
 
-    def __init__(self, plan: Plan, backend: str, mixed: bool = False) -> None:
-        """With `mixed`, the ordinary convolutions go to PyTorch."""
-        self.ordinary = backends.kernels(backends.choose("reference", plan.stages[0].weight) if mixed else backend)
+    A stage's *signal* is the gradient for its output before the activation.
+    """
+
+    def __init__(self, plan: Plan, backend: str, samples: int = 0) -> None:
+        """Stages that PyTorch runs quicker on so many `samples` go to it, and so do those with groups."""
         self.plan, self.stages, self.kernels = plan, plan.stages, backends.kernels(backend)
+        self.in_pytorch = [stage for stage in self.stages if stage.groups > 1 or stage.favours_pytorch(samples)]
         weight = plan.stages[0].weight
+        if self.in_pytorch:
+            backends.choose("reference", weight)
         self.dtype = weight.dtype
         self.hidden = torch.bfloat16 if weight.is_cuda and torch.is_autocast_enabled("cuda") else self.dtype
 
-    def kernels_for(self, stage: Stage) -> ModuleType:
-        return self.ordinary if self.ordinary is not self.kernels and stage.ordinary else self.kernels
+    def _kernels_for(self, stage: Stage) -> ModuleType:
+        return reference if any(stage is other for other in self.in_pytorch) else self.kernels
 
-    def parameters(self) -> list[Tensor | None]:
-        return [p for stage in self.stages for p in (stage.weight, stage.bias)]
-
-    def enter(self, x: Tensor) -> Tensor:
-        """The module's input as NHWC memory."""
-        return (x.permute(0, 2, 3, 1) if x.ndim == 4 else x).contiguous()
+    def operands(self) -> list[Tensor | None]:
+        return [tensor for stage in self.stages for tensor in (stage.weight, stage.bias, stage.skip)]
 
     def leave(self, y: Tensor) -> Tensor:
         """NHWC memory as the module's result."""
@@ -39,113 +39,88 @@ class Chain:
             return y.view(len(y), *self.plan.output).permute(0, 3, 1, 2)
         return y.view(len(y), *self.plan.result)
 
+    def _like(self, x: Tensor) -> Tensor:
+        return self.kernels.empty(x, x.shape, x.dtype)
+
+    def _masked(self, x: Tensor, value: Tensor, slope: float) -> Tensor:
+        return torch.ops.aten.leaky_relu_backward.grad_input(x, value, slope, False, grad_input=self._like(x))
+
+    def output_for(self, stage: Stage, x: Tensor) -> Tensor:
+        return self.kernels.empty(x, (len(x), *stage.output), self.dtype if stage is self.stages[-1] else self.hidden)
+
     def convolve(
         self, stage: Stage, x: Tensor, out: Tensor, epilogue: Epilogue, expert: Tensor | None = None
     ) -> Tensor:
         x = x.view(len(x), *stage.input)
-        self.kernels_for(stage).convolve(stage.up, x, stage.weight, out, stage.stride, stage.pad, epilogue, expert)
+        self._kernels_for(stage).convolve(stage.up, x, stage.weight, out, stage.stride, stage.pad, epilogue, expert)
         return out
 
     def forward(self, x: Tensor, expert: Tensor | None = None, keep: bool = True) -> list[Tensor]:
-        """The input and each stage's output, or only the last without `keep`."""
+        """Each stage's input and the last one's output, or only that without `keep`."""
+        if self.plan.slope != 1:
+            x = torch.ops.aten.leaky_relu.out(x, self.plan.slope, out=self._like(x))
         values = [x]
         for stage in self.stages:
-            out = self.kernels.empty(
-                x, (len(x), *stage.output), self.dtype if stage is self.stages[-1] else self.hidden
-            )
-            self.convolve(stage, values[-1], out, Epilogue(stage.bias, stage.activation, stage.slope), expert)
+            epilogue = Epilogue(stage.bias, stage.activation, stage.slope, skip=stage.skip)
+            out = self.convolve(stage, values[-1], self.output_for(stage, x), epilogue, expert)
             values = [*values, out] if keep else [out]
         return values
 
-    def adjoint(self, stage: Stage, signal: Tensor, dtype: torch.dtype, epilogue: Epilogue) -> Tensor:
+    def _adjoint(self, stage: Stage, signal: Tensor, dtype: torch.dtype, value: Tensor, slope: float) -> Tensor:
+        """The gradient for the stage's input `value`, taken back through the leaky ReLU that made it."""
         out = self.kernels.empty(signal, (len(signal), *stage.input), dtype)
+        epilogue = Epilogue() if slope == 1 else Epilogue(slope=slope, mask=value.view_as(out))
         signal = signal.view(len(signal), *stage.output)
-        self.kernels_for(stage).convolve(
+        self._kernels_for(stage).convolve(
             not stage.up, signal, stage.weight, out, stage.stride, stage.pad, epilogue, None
         )
-        return out
+        return out.view_as(value)
+
+    def _through(self, stage: Stage, gradient: Tensor, value: Tensor) -> Tensor:
+        """A gradient for the stage's output, taken back through its activation."""
+        if stage.activation == "leaky":
+            return gradient if stage.linear else self._masked(gradient, value, stage.slope)
+        return getattr(torch.ops.aten, f"{stage.activation}_backward")(gradient, value)
 
     def backward(self, values: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
-        """Each stage's signal: the gradient for its output before the activation."""
-        signals = [_through(self.stages[-1], gradient.view_as(values[-1]), values[-1])]
+        """Each stage's signal."""
+        last = self.stages[-1]
+        signals = [self._through(last, gradient.view(len(gradient), *last.output), values[-1])]
         for i in range(len(self.stages) - 1, 0, -1):
-            stage, before, value = self.stages[i], self.stages[i - 1], values[i]
-            if before.activation == "leaky":
-                epilogue = Epilogue(slope=before.slope, mask=value.view(len(value), *stage.input))
-                signal = self.adjoint(stage, signals[0], self.hidden, epilogue)
-            else:
-                signal = _through(
-                    before, self.adjoint(stage, signals[0], self.hidden, Epilogue()).view_as(value), value
-                )
-            signals.insert(0, signal.view_as(value))
+            before = self.stages[i - 1]
+            signal = self._adjoint(self.stages[i], signals[0], self.hidden, values[i], before.slope)
+            signals.insert(0, signal if before.activation == "leaky" else self._through(before, signal, values[i]))
         return signals
 
-    def input_gradient(self, signal: Tensor) -> Tensor:
-        """From the first stage's signal, as NHWC."""
-        return self.adjoint(self.stages[0], signal, self.dtype, Epilogue()).view(len(signal), *self.plan.input)
+    def input_gradient(self, value: Tensor, signal: Tensor) -> Tensor:
+        """From the first stage's input and signal, as NHWC."""
+        return self._adjoint(self.stages[0], signal, self.dtype, value, self.plan.slope)
 
-    def weight_gradients(
-        self, values: Sequence[Tensor], signals: Sequence[Tensor], bias_rows: int | None = None
+    def tangents(self, values: Sequence[Tensor], tangent: Tensor, skips: Sequence[Tensor | None]) -> list[Tensor]:
+        """How `values` change along a change of the input and of the skip links, for piecewise-linear stages."""
+        tangents = [tangent if self.plan.slope == 1 else self._masked(tangent, values[0], self.plan.slope)]
+        for stage, value, skip in zip(self.stages, values[1:], skips, strict=True):
+            epilogue = Epilogue(slope=stage.slope, mask=None if stage.linear else value, skip=skip)
+            tangents.append(self.convolve(stage, tangents[-1], self.output_for(stage, tangent), epilogue))
+        return tangents
+
+    def gradients(
+        self, values: Sequence[Tensor], signals: Sequence[Tensor], wanted: Sequence[bool], bias_rows: int | None = None
     ) -> list[Tensor | None]:
-        """In the order of `parameters`. Only the first `bias_rows` samples count for the biases."""
+        """For those of `operands` that are wanted. Only the first `bias_rows` samples count for the biases."""
         gradients: list[Tensor | None] = []
-        for stage, value, signal in zip(self.stages, values, signals, strict=False):
-            weight = bias = None
-            if stage.weight.requires_grad:
-                value = value.view(len(value), *stage.input)
-                big, small = (signal, value) if stage.up else (value, signal)
-                weight = self.kernels_for(stage).weight_gradient(
-                    big, small, stage.weight.shape[2:4], stage.stride, stage.pad
-                )
-            if stage.bias is not None and stage.bias.requires_grad:
-                bias = self.kernels.column_sums(signal[:bias_rows].view(-1, stage.output[2]))[None]
-            gradients += [weight, bias]
+        for i, (stage, value, signal) in enumerate(zip(self.stages, values, signals, strict=False)):
+            weight, bias, skip = wanted[3 * i : 3 * i + 3]
+            gradients += [
+                self._weight_gradient(stage, value.view(len(value), *stage.input), signal) if weight else None,
+                self.kernels.column_sums(signal[:bias_rows].view(-1, stage.output[2]))[None] if bias else None,
+                signal if skip else None,
+            ]
         return gradients
 
-
-def _through(stage: Stage, gradient: Tensor, value: Tensor) -> Tensor:
-    """A gradient for the stage's output, taken back through its activation."""
-    if stage.activation == "leaky":
-        return gradient if stage.linear else torch.where(value > 0, gradient, gradient * stage.slope)
-    return getattr(torch.ops.aten, f"{stage.activation}_backward")(gradient, value)
-
-
-class _Run(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, chain: Chain, x: Tensor, *parameters: Tensor | None) -> Tensor:
-        ctx.chain, values = chain, chain.forward(x)
-        ctx.save_for_backward(*values)
-        return values[-1]
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        chain, values = ctx.chain, ctx.saved_tensors
-        signals = chain.backward(values, gradient.contiguous())
-        x_gradient = chain.input_gradient(signals[0]).view_as(values[0]) if ctx.needs_input_grad[1] else None
-        return None, x_gradient, *chain.weight_gradients(values, signals)
-
-
-def chain_for(module: nn.Module, x: Tensor, backend: str, closed_form: bool = False) -> Chain | None:
-    """`module` on a backend, or None where it has to run as it is. `closed_form` asks for the penalty's chain."""
-    found, obstacle = None, None
-    if backend != "reference":
-        try:
-            found = plan(module, x)
-            if closed_form and any(stage.activation != "leaky" for stage in found.stages):
-                raise NotPlain("the critic is not piecewise linear")
-        except NotPlain as reason:
-            found, obstacle = None, str(reason)
-    mixed = found is not None and backend == "auto" and found.favours_pytorch(len(x))
-    name = backends.choose("reference" if mixed and not closed_form else backend, x, obstacle=obstacle)
-    return None if found is None or name == "reference" else Chain(found, name, mixed)
-
-
-def forward(module: nn.Module, x: Tensor, backend: str = "auto") -> Tensor:
-    """`module(x)` on the kernels, differentiable once. Images come back in channels-last memory."""
-    chain = chain_for(module, x, backend)
-    if chain is None:
-        return module(x).to(x.dtype)
-    if torch.is_grad_enabled():
-        return chain.leave(_Run.apply(chain, chain.enter(x), *chain.parameters()))
-    return chain.leave(chain.forward(chain.enter(x), keep=False)[-1])
+    def _weight_gradient(self, stage: Stage, value: Tensor, signal: Tensor) -> Tensor:
+        big, small = (signal, value) if stage.up else (value, signal)
+        geometry = (stage.weight.shape[2], stage.weight.shape[3]), stage.stride, stage.pad
+        if stage.groups > 1:
+            return reference.weight_gradient(big, small, *geometry, stage.groups)
+        return self._kernels_for(stage).weight_gradient(big, small, *geometry)

@@ -1,16 +1,20 @@
-"""The WGAN-GP critic loss (thesis eq. 5.2), without double backward."""
+"""The gradient penalties: the WGAN-GP critic loss (thesis eq. 5.2), and R1."""
 
-import math
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils import parametrize
 
 from fastlife.errors import InputError
-from fastlife.ops.chain import Chain, chain_for
-from fastlife_kernels import Epilogue
+from fastlife.ops import closed_form, network
+from fastlife.ops.chain import Chain
+from fastlife.ops.layers import NotPlain
+from fastlife.ops.recorder import Recorder
 
 
 def wgan_gp_loss(
@@ -20,12 +24,28 @@ def wgan_gp_loss(
     mix: Tensor | None = None,
     weight: float = 10.0,
     backend: str = "auto",
+    labels: Tensor | None = None,
 ) -> Tensor:
     """mean D(fake) - mean D(real) + weight * mean (|grad D(mixed)| - 1)^2, differentiable for the critic.
 
     `mix` [N] is the share of `real` in each mixed image, uniform by default. The images are constants.
+    With `labels` [N, ...], D(x) is `critic(x, labels)`. Where the critic gives a patch of scores, D is their mean.
     """
-    return wgan_gp(critic, real, fake, mix, weight, backend)[0]
+    return wgan_gp(critic, real, fake.detach(), mix, weight, backend, labels=labels)[0]
+
+
+def r1_penalty(
+    critic: nn.Module, images: Tensor, weight: float = 10.0, backend: str = "auto", labels: Tensor | None = None
+) -> Tensor:
+    """weight / 2 * mean |grad D(images)|^2, differentiable for the critic. On generated images, it is R2."""
+    if images.ndim < 2 or not len(images):
+        raise InputError(f"the images are {list(images.shape)}; give a batch")
+    d, differentiable = _Critic(critic, images, backend, labels, None), torch.is_grad_enabled()
+    with torch.enable_grad():
+        images = images.detach().requires_grad_()
+        gradient = _input_gradient(d.twice_differentiable(images, whole=False), images)
+        penalty = weight / 2 * gradient.square().sum() / len(images)
+    return penalty if differentiable else penalty.detach()
 
 
 def wgan_gp(
@@ -36,6 +56,7 @@ def wgan_gp(
     weight: float = 10.0,
     backend: str = "auto",
     condition: Tensor | None = None,
+    labels: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The critic's loss, and the gradient of mean D(fake) for `fake` where it requires one.
 
@@ -47,91 +68,92 @@ def wgan_gp(
         mix = torch.rand(len(real), dtype=real.dtype, device=real.device)
     if mix.shape != real.shape[:1]:
         raise InputError(f"mix is {list(mix.shape)}; give one share for each of the {len(real)} images")
-    if any(isinstance(layer, _BatchNorm) for layer in critic.modules()):
-        raise InputError(
-            "the critic has batch norm, which couples the samples whose gradients the penalty treats one by one; "
-            "remove it, or use LayerNorm or GroupNorm"
-        )
-    chain = chain_for(critic, real, backend, closed_form=True)
-    real, mix = real.detach(), mix.detach().to(real).view(-1, *[1] * (real.ndim - 1))
-    if chain is None:
-        return _reference(critic, real, fake, mix, weight, condition)
-    with torch.no_grad():
-        loss, gradients, fake_gradient = closed_form(chain, real, fake.to(real), mix, weight, condition)
-    return _KnownGradients.apply(loss, gradients, *chain.parameters()), fake_gradient if fake.requires_grad else None
+    d, differentiable = _Critic(critic, real, backend, labels, condition), torch.is_grad_enabled()
+    real, fake = real.detach(), fake.detach().to(real).requires_grad_(fake.requires_grad)
+    mixed = torch.lerp(fake.detach(), real, mix.detach().to(real).view(-1, *[1] * (real.ndim - 1))).requires_grad_()
+
+    with torch.enable_grad(), parametrize.cached():
+        found = d.twice_differentiable(mixed, whole=True)
+        if isinstance(found, Chain):
+            projection = _projection(found.plan.result, real, condition)
+            loss, fake_gradient = closed_form.wgan_gp(found, real, fake, mixed, projection, weight)
+        else:
+            norms = torch.linalg.vector_norm(_input_gradient(found, mixed).flatten(1), dim=1)
+            with _no_power_iteration(critic):
+                fake_score, real_score = d.scores(fake).mean(), d.scores(real).mean()
+            loss = fake_score - real_score + weight * (norms - 1).square().mean()
+            fake_gradient = torch.autograd.grad(fake_score, fake, retain_graph=True)[0] if fake.requires_grad else None
+    return loss if differentiable else loss.detach(), fake_gradient if fake.requires_grad else None
 
 
-def _check_outputs(count: int, condition: Tensor | None) -> None:
-    if count != (1 if condition is None else condition.shape[1]):
-        raise InputError(f"the critic gives {count} values an image; end it with a layer that gives one score")
+def _input_gradient(scores: Any, images: Tensor) -> Tensor:
+    return torch.autograd.grad(scores.sum(), images, create_graph=True)[0]
 
 
-def _reference(
-    critic: nn.Module, real: Tensor, fake: Tensor, mix: Tensor, weight: float, condition: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    def score(images: Tensor) -> Tensor:
-        output = critic(images).reshape(len(images), -1).to(real.dtype)
-        _check_outputs(output.shape[1], condition)
-        return (output if condition is None else output * condition).sum(1)
-
-    differentiable = torch.is_grad_enabled()
-    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
-        mixed = torch.lerp(fake.detach().to(real), real, mix).requires_grad_()
-        (g,) = torch.autograd.grad(score(mixed).sum(), mixed, create_graph=True)
-        fake = fake.detach().requires_grad_(fake.requires_grad)
-        fake_score = score(fake).mean()
-        fake_gradient = torch.autograd.grad(fake_score, fake, retain_graph=True)[0] if fake.requires_grad else None
-        loss = fake_score - score(real).mean() + weight * (g.flatten(1).norm(dim=1) - 1).square().mean()
-    return loss if differentiable else loss.detach(), fake_gradient
-
-
-def closed_form(
-    chain: Chain, real: Tensor, fake: Tensor, mix: Tensor, weight: float, condition: Tensor | None
-) -> tuple[Tensor, list[Tensor | None], Tensor]:
-    """The loss, its gradients for the chain's parameters, and that of mean D(fake) for `fake`.
-
-    A piecewise-linear critic's input gradient g is linear in each weight. So the penalty's gradient is an
-    ordinary weight gradient, with d penalty / d g pushed through the critic in place of the activations.
-    """
-    n = len(real)
-    _check_outputs(math.prod(chain.plan.output), condition)
-    batch = chain.kernels.empty(real, (3, n, *chain.plan.input), real.dtype)
-    images = batch.permute(0, 1, 4, 2, 3) if real.ndim == 4 else batch.view(3, *real.shape)
-    images[0], images[1] = real, fake
-    torch.lerp(images[1], images[0], mix, out=images[2])
-    values = chain.forward(batch.flatten(0, 1))
-
-    # Every row's seed is 1 / n, negated for the real ones. The mixed rows' input gradient is then g / n.
-    seed = (real.new_full((n, 1), 1 / n) if condition is None else condition / n).repeat(3, 1)
-    seed[:n].neg_()
-    signals = chain.backward(values, seed)
-    fake_gradient, g = chain.input_gradient(signals[0][n:]).chunk(2)
-    norm = torch.linalg.vector_norm(g.view(n, -1), dim=1)
-    excess = n * norm - 1
-    loss = torch.add(
-        (values[-1][: 2 * n].flatten() * seed[: 2 * n].flatten()).sum(), excess.square().sum(), alpha=weight / n
+def _projection(output: tuple[int, ...], images: Tensor, condition: Tensor | None) -> Tensor:
+    """[N, outputs] the weight of each of the critic's outputs in an image's score. `output` is their shape."""
+    count = torch.Size(output).numel()
+    if condition is not None and condition.shape[1] == count:
+        return condition
+    if condition is None and (count == 1 or (len(output) == 3 and output[0] == 1)):
+        return images.new_full((len(images), count), 1 / count)
+    raise InputError(
+        f"the critic gives {['n', *output]}; end it with a layer that gives one score, or a patch [n, 1, height, width]"
     )
 
-    scale = (2 * weight * excess / norm).nan_to_num_(0.0, 0.0, 0.0)  # zero where g is
-    tangent = torch.mul(g, scale.view(n, 1, 1, 1), out=batch[2])
-    for stage, value in zip(chain.stages[:-1], values[1:], strict=False):
-        mixed = value[2 * n :]  # overwritten; `up` accumulates in its output, so it needs the mask apart
-        tangent = chain.convolve(
-            stage, tangent, mixed, Epilogue(slope=stage.slope, mask=mixed.clone() if stage.up else mixed)
-        )
-    fake_gradient = fake_gradient.permute(0, 3, 1, 2) if real.ndim == 4 else fake_gradient.view_as(real)
-    return loss, chain.weight_gradients(values, signals, bias_rows=2 * n), fake_gradient
+
+@contextlib.contextmanager
+def _no_power_iteration(critic: nn.Module) -> Iterator[None]:
+    """`nn.utils.spectral_norm` would give each pass another critic. `parametrize.cached` stops its successor's."""
+    normed = [layer for layer in critic.modules() if layer.training and "weight_u" in layer._buffers]
+    for layer in normed:
+        layer.training = False
+    try:
+        yield
+    finally:
+        for layer in normed:
+            layer.training = True
 
 
-class _KnownGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor | None], *parameters: Tensor | None) -> Tensor:
-        ctx.save_for_backward(*gradients)
-        return loss.clone()
+class _Critic:
+    def __init__(
+        self, module: nn.Module, images: Tensor, backend: str, labels: Tensor | None, condition: Tensor | None
+    ) -> None:
+        if any(isinstance(layer, _BatchNorm) for layer in module.modules()):
+            raise InputError(
+                "the critic has batch norm, which couples the samples whose gradients the penalty treats one by one; "
+                "remove it, or use LayerNorm or GroupNorm"
+            )
+        if labels is not None and (not isinstance(labels, Tensor) or labels.shape[:1] != images.shape[:1]):
+            raise InputError(f"give the labels as a tensor with a row for each of the {len(images)} images")
+        self.module, self.backend, self.condition = module, backend, condition
+        self.others = [] if labels is None else [labels]
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.saved_tensors
-        scaled = iter(torch._foreach_mul([g for g in gradients if g is not None], upstream))
-        return None, None, *(None if g is None else next(scaled) for g in gradients)
+    def _scores(self, output: Any, images: Tensor) -> Tensor:
+        if not isinstance(output, Tensor):
+            raise InputError(f"the critic gives a {type(output).__name__}; it must give one tensor of scores")
+        projection = _projection(output.shape[1:], images, self.condition)
+        return (output.reshape(len(images), -1).to(images.dtype) * projection).sum(1)
+
+    def scores(self, images: Tensor) -> Tensor:
+        return self._scores(network.forward(self.module, (images, *self.others), self.backend), images)
+
+    def twice_differentiable(self, images: Tensor, whole: bool) -> Tensor | Chain:
+        """The scores. With `whole`, a critic that is one run of layers comes back as a chain instead, not yet run."""
+        survey = network.Survey(self.module)
+        name = survey.backend(self.backend, images)
+
+        def start(defer: bool) -> Recorder:
+            return Recorder(name, images, self.backend == "auto", defer, twice=True)
+
+        def finish(recorder: Recorder, output: Any) -> Tensor | Chain:
+            network.note_capture(survey, recorder)
+            if whole and len(recorder.pending()) == 1:
+                with contextlib.suppress(NotPlain):
+                    return recorder.chain(network.whole_plan(output, images), 3 * len(images))
+            return self._scores(network.real_output(recorder, output), images)
+
+        with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
+            if name == "reference":
+                return self._scores(self.module(images, *self.others), images)
+            return network.watched(self.module, survey, (images, *self.others), start, finish)
