@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint sanitize bench gpu-check
+.PHONY: demo test lint sanitize bench gpu-build gpu-check gpu-paper
 
 $(READY): pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -38,10 +38,16 @@ bench: $(READY)
 	$(BIN)/pytest -q bench/test_cpu.py bench/test_onnx.py --benchmark-quiet --table bench/results/cpu.json
 	$(BIN)/pytest -q bench/test_reading.py bench/test_recognition.py --benchmark-quiet --table bench/results/photos.json
 
-# Uses the Python that is already there, and no network. It needs the dev dependencies and CMake.
-gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels:$(CURDIR)/export
-gpu-check:
+# These use the Python that is already there. They need the dev dependencies and CMake.
+gpu-check gpu-paper: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels:$(CURDIR)/export
+gpu-build:
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no GPU")'
 	$(PYTHON) setup.py --quiet build_ext --inplace
+
+gpu-check: gpu-build
 	$(PYTHON) -m pytest -q -m gpu tests --numprocesses auto --maxprocesses 12 --junitxml build/gpu-tests.xml
 	$(PYTHON) -m pytest -q bench/test_gpu.py --benchmark-quiet --table bench/results/gpu.json --tests build/gpu-tests.xml
+
+# D-TS as the thesis ran it. It reads MNIST and Fashion-MNIST under FASTLIFE_DATA, and Inception's weights from timm.
+gpu-paper: gpu-build
+	$(PYTHON) -m bench.protocols domains --device cuda --brief --set "preset='paper'" | tee -a bench/results/protocols.jsonl

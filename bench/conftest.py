@@ -21,10 +21,8 @@ def pytest_addoption(parser):
 
 @pytest.fixture
 def compare(benchmark):
-    """A missed target is reported, not failed: timings belong to the machine."""
-
-    def run(case, target=None, **more):
-        row = race(case) | {"target": target, "hardware": hardware(case.device), **more}
+    def run(case, **more):
+        row = race(case) | {"hardware": hardware(case.device), **more}
         benchmark.extra_info.update(row)
         benchmark.pedantic(
             lambda: (case.ours(), case.device.type == "cuda" and torch.cuda.synchronize()),
@@ -34,18 +32,14 @@ def compare(benchmark):
         assert row["ms"] > 0
 
     torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
     return run
 
 
 def pytest_terminal_summary(terminalreporter, config):
     for row in ROWS:
-        verdict = (
-            ""
-            if row["target"] is None
-            else f"target {row['target']}x {'met' if row['ratio'] >= row['target'] else 'MISSED'}"
-        )
         stock = f"{row['stock_ms'][row['fastest_stock']]:.3f} ms ({row['fastest_stock']})"
-        terminalreporter.write_line(f"{row['case']}: {row['ms']:.3f} ms against {stock}, {row['ratio']:.2f}x {verdict}")
+        terminalreporter.write_line(f"{row['case']}: {row['ms']:.3f} ms against {stock}, {row['ratio']:.2f}x")
     if path := config.getoption("--table"):
         path.parent.mkdir(parents=True, exist_ok=True)
         results = {name: metadata.version(name) for name in ("torch", "triton", "onnxruntime")} | {

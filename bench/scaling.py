@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 
 import fastlife
 from bench.protocols.common import locate, read
-from fastlife.speed import cases
+from fastlife.speed.distance_cases import expansion_check
+from fastlife.speed.step_cases import training_step
 from fastlife.speed.steps import add_expert
 from fastlife.speed.timing import Case, hardware, race
 from fastlife_kernels import _native
@@ -24,10 +25,11 @@ ROOT = Path(__file__).parent.parent
 # Prints the peak resident size of a process that runs one way, less its size after the imports.
 MEMORY = """
 import ctypes, re, sys
-from fastlife.speed import cases
+from fastlife.speed.network_cases import critic_step, unet_step
+from fastlife.speed.step_cases import training_step
 def status(key): return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
 before = status("VmRSS")
-case = eval(sys.argv[1], vars(cases))
+case = eval(sys.argv[1])
 work = case.ours if sys.argv[2] == "ours" else case.stock["channels-last"]
 ctypes.CDLL(None).malloc_trim(0)
 open("/proc/self/clear_refs", "w").write("5")
@@ -39,7 +41,7 @@ print(status("VmHWM") - before)
 def against_experts() -> dict:
     counts, rows = [1, 4, 16, 32], {}
     for count in counts:
-        for kind, case in ("step", cases.training_step(count)), ("check", cases.expansion_check(count)):
+        for kind, case in ("step", training_step(count)), ("check", expansion_check(count)):
             row = race(Case(case.name, case.device, case.ours, dict([list(case.stock.items())[-1]])), 0.4)
             rows.setdefault(kind, []).append([row["ms"], *row["stock_ms"].values()])
     figure = Figure(figsize=(9, 3.2), layout="constrained")
@@ -55,7 +57,11 @@ def peak_megabytes() -> dict:
     def measure(case: str, way: str) -> float:
         return float(subprocess.check_output([sys.executable, "-c", MEMORY, case, way]))
 
-    every = [*(f"critic_step({shape}, checked=False)" for shape in ("32, 32", "128, 32", "32, 64")), "training_step()"]
+    every = [
+        *(f"critic_step({shape}, checked=False)" for shape in ("32", "128", "128, kind='ResNet'")),
+        "unet_step(checked=False)",
+        "training_step(checked=False)",
+    ]
     return {case: {way: measure(case, way) for way in ("ours", "stock")} for case in every}
 
 

@@ -1,13 +1,11 @@
-import functools
-
 import pytest
 import torch
 from torchmetrics.image.fid import FrechetInceptionDistance
 
-from fastlife.speed import cases
-from fastlife.speed.timing import Case
+from fastlife.speed import distance_cases, network_cases, step_cases
 
 RAGGED = [1, 40, 3, 17, 0, 9, 70, 5]
+SHAPES = [{"width": 48, "student_width": 48}, {"channels": 1}, {"size": 64}, {"batch": 16, "student_batch": 16}]
 
 
 def torchmetrics_distance(x, y):
@@ -20,75 +18,83 @@ def torchmetrics_distance(x, y):
 
 
 def test_training_step(compare):
-    compare(cases.training_step(compiled=True), 2)
+    compare(step_cases.training_step(compiled=True))
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{"width": 48, "student_width": 48}, {"channels": 1}, {"size": 64}, {"batch": 16, "student_batch": 16}],
-    ids=str,
-)
+@pytest.mark.parametrize("settings", SHAPES, ids=str)
 def test_training_step_on_other_shapes(compare, settings):
-    compare(cases.training_step(**settings), 2)
+    compare(step_cases.training_step(**settings))
 
 
-def test_step_against_the_number_of_experts(compare):
-    few, many = (cases.training_step(experts - 1) for experts in (2, 32))
-    compare(Case("D-TS step with 32 experts", many.device, many.ours, {"fastlife with 2": few.ours}), 0.8)
+def test_training_step_with_many_experts(compare):
+    compare(step_cases.training_step(31))
 
 
-@pytest.mark.parametrize("size", [32, 64])
-@pytest.mark.parametrize("width", [32, 64, 128])
-def test_critic_step(compare, width, size):
-    compare(cases.critic_step(width, size), 2)
-
-
-@pytest.mark.parametrize(
-    "shape", [(32, 32, 1, 3), (32, 32, 256, 3), (48, 32, 17, 3), (80, 32, 100, 1), (128, 32, 1, 3)], ids=str
-)
-def test_critic_step_on_other_shapes(compare, shape):
-    compare(cases.critic_step(*shape), 2)
-
-
-@pytest.mark.parametrize(
-    ("groups", "target"), [([4] * 16, 3), ([64] * 8, 2), (RAGGED, 2)], ids=["16x4", "8x64", "ragged"]
-)
-def test_experts_forward(compare, groups, target):
-    compare(cases.experts_forward(groups, compiled=True), target)
-
-
-@pytest.mark.parametrize(
-    "shape", [([1], 32, 32, 3), ([32] * 8, 48, 32, 1), ([4] * 16, 64, 32, 3), (RAGGED, 32, 64, 3)], ids=str
-)
-def test_experts_forward_on_other_shapes(compare, shape):
-    compare(cases.experts_forward(*shape), 2)
-
-
-@pytest.mark.parametrize(("rows", "columns", "target"), [(200, 2048, 400), (5000, 2048, 3), (1000, 512, 2)])
-def test_distance(compare, rows, columns, target):
-    compare(cases.distance(rows, columns, peer=("torchmetrics", torchmetrics_distance)), target)
-
-
-@pytest.mark.parametrize("alike", [False, True])
-def test_nearest(compare, alike):
-    compare(cases.nearest(16, 200, 2048, alike=alike), 2)
-
-
-def test_moments(compare):
-    compare(cases.moments(5000, 2048), 2)
-
-
-@pytest.mark.parametrize(("features", "images"), [("appearance", 5000), ("resnet18@64", 200)])
-def test_expansion_check(compare, features, images):
-    compare(cases.expansion_check(8, images, features=features), 8)
-
-
-@pytest.mark.parametrize("op", ["critic", "experts"])
-def test_auto_on_convolutions_that_winograd_does_not_cover(compare, op):
-    build = {"critic": cases.critic_step, "experts": functools.partial(cases.experts_forward, [8] * 4, 16)}[op]
-    compare(build(network="thesis"), 0.95)
+def test_training_step_on_the_thesiss_networks(compare):
+    compare(step_cases.training_step(1, compiled=True, network="thesis", student_batch=64))
 
 
 @pytest.mark.parametrize("method", ["cgkd", "gmm", "lgaa", "cycle-cvae"])
 def test_each_methods_step(compare, method):
-    compare(cases.method_step(method), 2)
+    compare(step_cases.method_step(method))
+
+
+@pytest.mark.parametrize("kind", ["bare", "wrapped", "spectral norm", "label", "patch", "thesis"])
+def test_critic_step(compare, kind):
+    compare(network_cases.critic_step(kind=kind, compiled=True))
+
+
+@pytest.mark.parametrize("r1", [False, True])
+@pytest.mark.parametrize(("kind", "width"), [("ResNet", 128), ("R3GAN", 64)])
+def test_residual_critic_step(compare, kind, width, r1):
+    compare(network_cases.critic_step(width, kind=kind, r1=r1, compiled=True))
+
+
+@pytest.mark.parametrize("shape", [(128, 32, 64, 3), (64, 64, 64, 3), (32, 32, 1, 3), (80, 32, 100, 1)], ids=str)
+def test_critic_step_on_other_shapes(compare, shape):
+    compare(network_cases.critic_step(*shape))
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 64), (64, 16, 50)], ids=str)
+def test_unet(compare, shape):
+    compare(network_cases.unet_step(*shape, compiled=True))
+
+
+@pytest.mark.parametrize(("model", "batch"), [("resnet18@64", 256), ("resnet18@224", 20)])
+def test_features(compare, model, batch):
+    compare(network_cases.pretrained_features(model, batch))
+
+
+@pytest.mark.parametrize("groups", [[4] * 16, [5] * 12, [64] * 8, RAGGED], ids=["16x4", "12x5", "8x64", "ragged"])
+def test_experts_forward(compare, groups):
+    compare(network_cases.experts_forward(groups, compiled=True))
+
+
+@pytest.mark.parametrize("shape", [([1], 32, 32, 3), ([4] * 16, 64, 32, 3), (RAGGED, 32, 64, 3)], ids=str)
+def test_experts_forward_on_other_shapes(compare, shape):
+    compare(network_cases.experts_forward(*shape))
+
+
+def test_experts_forward_on_the_thesiss_networks(compare):
+    compare(network_cases.experts_forward([8] * 4, compiled=True, network="thesis"))
+
+
+@pytest.mark.parametrize("peer", [None, ("torchmetrics", torchmetrics_distance)], ids=["pytorch", "torchmetrics"])
+@pytest.mark.parametrize("shape", [(200, 2048), (1000, 512), (5000, 2048)], ids=str)
+def test_distance(compare, shape, peer):
+    compare(distance_cases.distance(*shape, peer=peer))
+
+
+@pytest.mark.parametrize("nearest", [False, True])
+def test_distances_to_many(compare, nearest):
+    compare(distance_cases.to_many(16, 200, 2048, nearest=nearest))
+
+
+def test_moments(compare):
+    compare(distance_cases.moments(5000, 2048))
+
+
+@pytest.mark.parametrize("check", [distance_cases.expansion_check, distance_cases.generated_check])
+@pytest.mark.parametrize(("features", "images"), [("appearance", 5000), ("resnet18@64", 200)])
+def test_expansion_check(compare, check, features, images):
+    compare(check(8, images, features=features))

@@ -55,10 +55,10 @@ def reading(name, folder, batch):
 
 def test_photos(compare, tmp_path):
     fill(tmp_path, list(photos()), 64, "jpg")
-    compare(reading("reading 64 JPEGs of 12 megapixels", tmp_path, batch=4), 2)
+    compare(reading("reading 64 JPEGs of 12 megapixels", tmp_path, batch=4))
 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg"])
 def test_small_files(compare, tmp_path, suffix):
     fill(tmp_path, [encoded(pixels, suffix) for pixels in scenarios.embedded("test").pixels], 100_000, suffix)
-    compare(reading(f"reading 100,000 {suffix} files of 32 x 32", tmp_path, batch=256), 2)
+    compare(reading(f"reading 100,000 {suffix} files of 32 x 32", tmp_path, batch=256))

@@ -59,7 +59,7 @@ def test_commands(compare, folder, command):
         python("-m", "fastlife", command, run, train, *options)
 
     stock = {"the usual script": lambda: python("-c", SCRIPT, command, train, folder / "head")}
-    compare(Case(f"gaussian {command}, 2,020 JPEGs", CPU, ours, stock), 2)
+    compare(Case(f"gaussian {command}, 2,020 JPEGs", CPU, ours, stock))
 
 
 @pytest.mark.parametrize("backbone", ["small", "accurate"])
@@ -79,6 +79,5 @@ def test_int8(compare, tmp_path, backbone):
             CPU,
             lambda: small.run(None, feed),
             {"float32": lambda: full.run(None, feed)},
-        ),
-        1.5,
+        )
     )

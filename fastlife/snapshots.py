@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -135,8 +136,9 @@ def restore(state: State, description: Mapping[str, Any], tensors: Mapping[str, 
         owners[path].optimiser_states.setdefault(optimiser, {})[key] = tensor
 
 
-def copy_of(state: State) -> State:
-    twin = State(state.config, state.environment, state.parts)
+def copy_of(state: State, backend: str | None = None) -> State:
+    environment = dataclasses.replace(state.environment, backend=backend or state.environment.backend)
+    twin = State(state.config, environment, state.parts)
     restore(twin, *snapshot(state))
     return twin
 

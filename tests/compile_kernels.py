@@ -4,7 +4,6 @@ It is a script because Triton cannot compile in a process that has its interpret
 """
 
 import sys
-from dataclasses import replace
 
 import torch
 import triton
@@ -13,9 +12,8 @@ from triton.compiler import ASTSource
 
 import fastlife
 from fastlife.ops import backends, chain
-from fastlife.snapshots import restore, snapshot
-from fastlife.speed.cases import our_step
-from fastlife.state import State
+from fastlife.speed.networks import UNet
+from fastlife.speed.steps import first_job, on_backend
 from fastlife_kernels import gpu
 from helpers import tasks
 
@@ -43,12 +41,12 @@ def in_bfloat16(self, *arguments, start=chain.Chain.__init__):
 learner = fastlife.create("dts", device="cpu")
 learner.learn(tasks()[0], steps=1)
 gpu.launch, backends._obstacle = record, lambda *_: None
-on_triton = State(learner.config, replace(learner.state.environment, backend="triton"), learner.state.parts)
-restore(on_triton, *snapshot(learner.state))
-learner.state = on_triton
+learner = on_backend(learner, "triton")
 fastlife.ops.forward(learner.state.student.decoder.layers, torch.zeros(64, 64), "triton")  # float32, as in inference
 chain.Chain.__init__ = in_bfloat16
-our_step(learner, tasks()[1])[0]()
+first_job(learner, tasks()[1])(0)
+unet = UNet(3, 32)
+fastlife.ops.forward(unet, (torch.zeros(64, 3, 32, 32), torch.zeros(64)), "triton").sum().backward()
 gpu.gram(torch.zeros(200, 2048), shift=torch.zeros(2048).double())
 gpu.gram(torch.zeros(2048, 200).double(), torch.zeros(2048, 200).double())
 

@@ -68,4 +68,12 @@ def test_every_kernel_compiles_at_the_shapes_of_training(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = python(Path(__file__).with_name("compile_kernels.py"), capability, env=environment)
     assert result.returncode == 0, result.stderr
-    assert set(result.stdout.split()) == {"convolve", "weight_gradient", "column_sums", "gram", "adam"}
+    assert set(result.stdout.split()) == {
+        "convolve",
+        "weight_gradient",
+        "group_norm",
+        "group_norm_backward",
+        "column_sums",
+        "gram",
+        "adam",
+    }

@@ -1,5 +1,6 @@
 """Commands that measure a run, or turn it into files for others."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -140,7 +141,7 @@ def distance(
 
 def bench(
     only: Annotated[
-        list[str] | None, Option(help="check, step, critic, experts, distance, nearest or moments.")
+        list[str] | None, Option(help="check, generate, step, critic, unet, experts, distance, nearest or moments.")
     ] = None,
     experts: Annotated[int, Option(min=1, max=256)] = 8,
     images: Annotated[int, Option(min=4, max=100_000, help="Images in a check, and rows in a distance.")] = 1000,
@@ -156,22 +157,24 @@ def bench(
     """Time the expansion check and the other ops at your sizes, beside stock PyTorch."""
     from fastlife.devices import choose_device
     from fastlife.settings import configure
-    from fastlife.speed import cases
+    from fastlife.speed import distance_cases, network_cases, step_cases
     from fastlife.speed.timing import hardware, race
 
     shape: dict[str, Any] = {"size": size, "channels": channels, "width": width}
     configure(**shape, batch=batch)
     on = choose_device(device)
     builders = {
-        "check": lambda: cases.expansion_check(experts, images, on, features=features, **shape),
-        "step": lambda: cases.training_step(
+        "check": lambda: distance_cases.expansion_check(experts, images, on, features=features, **shape),
+        "generate": lambda: distance_cases.generated_check(experts, images, on, features=features, **shape),
+        "step": lambda: step_cases.training_step(
             experts, on, student_width=width, batch=batch, student_batch=batch, **shape
         ),
-        "critic": lambda: cases.critic_step(batch=batch, device=on, **shape),
-        "experts": lambda: cases.experts_forward([max(1, batch // experts)] * experts, device=on, **shape),
-        "distance": lambda: cases.distance(images, dimensions, on),
-        "nearest": lambda: cases.nearest(experts, images, dimensions, on),
-        "moments": lambda: cases.moments(images, dimensions, on),
+        "critic": lambda: network_cases.critic_step(batch=batch, device=on, **shape),
+        "unet": lambda: network_cases.unet_step(8 * math.ceil(width / 8), size, batch, on),
+        "experts": lambda: network_cases.experts_forward([max(1, batch // experts)] * experts, device=on, **shape),
+        "distance": lambda: distance_cases.distance(images, dimensions, on),
+        "nearest": lambda: distance_cases.to_many(experts, images, dimensions, on, nearest=True),
+        "moments": lambda: distance_cases.moments(images, dimensions, on),
     }
     for name in set(only or []) - set(builders):
         raise unknown("case", name, builders)
@@ -180,7 +183,10 @@ def bench(
         for done, name in enumerate(only or builders):
             show({"event": "busy", "name": "timing", "done": done, "total": len(only or builders)})
             results.append(race(builders[name](), 0.5))
-    rows = [[r["case"], r["ms"], r["stock_ms"][r["fastest_stock"]], r["ratio"], r["fastest_stock"]] for r in results]
+    rows: list[list[Any]] = []
+    for r in results:
+        rows.append([r["case"], r["ms"], r["stock_ms"][r["fastest_stock"]], r["ratio"], r["fastest_stock"]])
+        rows += ([f"  of which {part}", ms, None, None, None] for part, ms in r.get("parts_ms", {}).items())
     answer(
         {"hardware": hardware(on), "rows": results},
         as_json,

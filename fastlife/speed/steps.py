@@ -1,12 +1,18 @@
 """Getting at a method's training step, to time it alone."""
 
+import copy
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+import torch
+
+import fastlife
 from fastlife.data import Images
 from fastlife.learner import Learner
 from fastlife.learning import Request
 from fastlife.methods import METHODS
-from fastlife.snapshots import changing
+from fastlife.snapshots import changing, copy_of
 from fastlife.training.loop import Job
 from fastlife.training.trainer import Trainer
 
@@ -40,3 +46,23 @@ def add_expert(learner: Learner, images: Images) -> None:
     with changing(state):
         METHODS[state.config.method].learn(state, task, request.trainer(state, task.log))
         state.tasks.append(task.log.record)
+
+
+def taught(
+    experts: int, images: int, device: torch.device, method: str = "dts", **settings: Any
+) -> tuple[Learner, Images]:
+    """A learner with one-step experts, and images for one more task."""
+    learner = fastlife.create(method, device=str(device), backbone="none", max_experts=4096, threshold=1e-3, **settings)
+    shape = (images, learner.config.size, learner.config.size, learner.config.channels)
+    pixels = (np.random.default_rng(i).integers(0, 8, shape, np.uint8) + 248 * i // experts for i in range(experts + 1))
+    *earlier, new = (Images(x, [i] * len(x) if method == "cycle-cvae" else None) for i, x in enumerate(pixels))
+    for task in earlier:
+        add_expert(learner, task)
+    return learner, new
+
+
+def on_backend(learner: Learner, backend: str) -> Learner:
+    """A copy with the same weights."""
+    other = copy.copy(learner)
+    other.state = copy_of(learner.state, backend)
+    return other

@@ -4,7 +4,7 @@ import platform
 import re
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,12 @@ class Case:
     device: torch.device
     ours: Work
     stock: Mapping[str, Work]
-    flops: float = 0  # of the work done directly
+    parts: Mapping[str, Work] = field(default_factory=dict)  # of `ours`, to time apart
+
+
+def agree(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> None:
+    if not (error := float((ours - theirs).detach().norm() / theirs.detach().norm())) <= tolerance:
+        raise AssertionError(f"fastlife and stock PyTorch differ by {error:.1e}")
 
 
 def hardware(device: str | torch.device) -> str:
@@ -43,7 +48,7 @@ def _once(work: Work, device: torch.device, repeats: int) -> float:
 
 def race(case: Case, seconds: float = 1.0) -> dict[str, Any]:
     """Each way runs for about `seconds`, in at least three turns. The ratio is of medians, to the fastest stock way."""
-    ways = {"fastlife": case.ours, **case.stock}
+    ways = {"fastlife": case.ours, **case.stock, **case.parts}
     warm = {}
     for name, work in ways.items():
         warm[name] = _once(work, case.device, 1)
@@ -62,4 +67,4 @@ def race(case: Case, seconds: float = 1.0) -> dict[str, Any]:
         "stock_ms": {name: median[name] for name in case.stock},
         "fastest_stock": best,
         "ratio": median[best] / median["fastlife"],
-    } | ({"gflops": case.flops / median["fastlife"] / 1e6} if case.flops else {})
+    } | ({"parts_ms": {name: median[name] for name in case.parts}} if case.parts else {})

@@ -92,6 +92,9 @@ class Adam:
         torch.cat(self._flat(gradients), out=self.gradient)
         self.kernels.adam(self.weights, self.moments, distributed.average(self.gradient), self.rates, self.betas)
 
+    def last_gradients(self) -> dict[str, Tensor]:
+        return dict(zip(self.keys, self._views(self.gradient), strict=True))
+
     def buffers(self) -> dict[str, Tensor]:
         """All that its updates change, with such things as batch norm's running statistics."""
         return {"weights": self.weights, "moments": self.moments} | dict(self.networks.named_buffers())
