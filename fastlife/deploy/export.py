@@ -25,7 +25,7 @@ from fastlife_export.runtime import session
 
 TOLERANCE = 1e-4  # absolute, or relative for values above 1
 INT8_TOLERANCE = 0.05  # root mean square; far above what quantisation should cost
-INT8_ANGLE = 0.1  # the same for embeddings, as 1 - their cosine. The small backbone's is about 0.03
+INT8_ANGLE = 0.05  # the same for embeddings, as 1 - their cosine. The small backbone's is about 0.03
 CALIBRATION_IMAGES, BACKBONE_IMAGES, CHECKED_PICTURES = 512, 32, 4
 
 
@@ -37,6 +37,7 @@ class Candidate:
     inputs: Array
     expected: dict[str, Array]
     calibration: Array
+    head: Callable[[Tensor], dict[str, Tensor]] | None = None  # from a backbone's embedding to the outputs after it
 
 
 def _candidate(module: Any, source: str, inputs: Tensor, calibration: Tensor, metadata: Mapping[str, Any]) -> Candidate:
@@ -76,6 +77,7 @@ def _candidates(state: State, int8: bool) -> dict[str, Candidate]:
         checked = _stand_ins(state, CHECKED_PICTURES)
         calibration = _stand_ins(state, BACKBONE_IMAGES) if int8 else checked
         found["student.onnx"] = _candidate(models.WithBackbone(state), "image", checked, calibration, metadata)
+        found["student.onnx"].head = state.head()
     if state.parts.generative:
         deployed, checked = models.Deployed(state), _replayed(state, 256 if int8 else 64)
         calibration = _replayed(state, CALIBRATION_IMAGES) if int8 else checked
@@ -88,26 +90,29 @@ def _candidates(state: State, int8: bool) -> dict[str, Candidate]:
     return found
 
 
+def _outputs(runner: Any, names: list[str], inputs: Array, batch: int) -> dict[str, Array]:
+    source = runner.get_inputs()[0].name
+    parts = [runner.run(names, {source: inputs[start : start + batch]}) for start in range(0, len(inputs), batch)]
+    return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+
+
 def _verify(name: str, model: onnx.ModelProto, candidate: Candidate, int8: bool) -> float:
     """Returns the largest difference from PyTorch."""
     onnx.checker.check_model(model, full_check=True)
     runner, worst = session(model.SerializeToString()), 0.0
-    # In int8, a backbone's answers to pictures that are like no class are noise. Its embedding is not.
-    checked = [
-        key
-        for key in candidate.expected
-        if not (int8 and "embedding" in candidate.expected and key in ("logits", "score"))
-    ]
     for batch in (1, 3, 64):
-        outputs = runner.run(checked, {model.graph.input[0].name: candidate.inputs[:batch]})
-        for key, found in zip(checked, outputs, strict=True):
-            wanted = candidate.expected[key]
-            gap = np.abs(found - wanted[:batch]) / max(1, np.abs(wanted).max())
+        count = max(batch, 2 * CHECKED_PICTURES)
+        outputs = _outputs(runner, list(candidate.expected), candidate.inputs[:count], batch)
+        expected = {key: values[:count] for key, values in candidate.expected.items()}
+        if int8 and candidate.head:  # it stays in float32, so it must follow the embedding that it was given
+            expected |= {key: array(y) for key, y in candidate.head(torch.from_numpy(outputs["embedding"])).items()}
+        for key, found in outputs.items():
+            gap = np.abs(found - expected[key]) / max(1, np.abs(candidate.expected[key]).max())
             error = float(np.sqrt(np.square(gap).mean()) if int8 else gap.max())
             tolerance = INT8_TOLERANCE if int8 else TOLERANCE
-            if int8 and key == "embedding":  # on the synthetic pictures, which come first; replay is too blurred
-                error, tolerance = float(1 - (found * wanted[:batch]).sum(1)[:CHECKED_PICTURES].mean()), INT8_ANGLE
-            if found.shape != wanted[:batch].shape or not error <= tolerance:
+            if int8 and key == "embedding":
+                error, tolerance = float(1 - (found * expected[key]).sum(1).mean()), INT8_ANGLE
+            if found.shape != expected[key].shape or not error <= tolerance:
                 raise InputError(f"{key} of {name} is {error:.2g} away from PyTorch's, so nothing was written")
             worst = max(worst, float(gap.max()))
     return worst
