@@ -1,6 +1,7 @@
 """Images laid out as one picture, or saved as a data set."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,7 +12,10 @@ from PIL import Image
 from torch import Tensor
 
 from fastlife.data.tensors import to_pixels
+from fastlife.errors import InputError
 from fastlife.types import Label
+
+LONGEST_NAME = 255  # bytes, on the usual file systems
 
 
 def grid(images: Tensor, columns: int) -> Image.Image:
@@ -32,16 +36,19 @@ def in_pairs(above: Tensor, below: Tensor, columns: int = 12) -> Image.Image:
     return grid(torch.stack(padded, 1).flatten(0, 2), columns)
 
 
-def _folder_name(label: Label) -> str:
+def folder_name(label: Label) -> str:
     """Whatever could not be part of a file's name, or would hide the folder, is percent-encoded."""
-    return re.sub(r'[\x00-\x1f<>:"/\\|?*%]|^\.|[. ]$', lambda found: f"%{ord(found[0]):02X}", str(label))
+    name = re.sub(r'[\x00-\x1f<>:"/\\|?*%]|^\.|[. ]$', lambda found: f"%{ord(found[0]):02X}", str(label))
+    if len(os.fsencode(name)) > LONGEST_NAME:
+        raise InputError(f"the label {name[:40]}... is too long for a folder's name; shorten it with rename")
+    return name
 
 
-def save_data_set(folder: Path, parts: Iterable[tuple[Label | None, Tensor]]) -> None:
-    """One PNG file an image, in a folder for each label."""
+def save_data_set(folder: Path, parts: Iterable[tuple[str, Tensor]]) -> None:
+    """One PNG file an image, in the sub-folder that each part names."""
     numbers = itertools.count()
-    for label, images in parts:
-        own = folder if label is None else folder / _folder_name(label)
+    for name, images in parts:
+        own = folder / name
         own.mkdir(parents=True, exist_ok=True)
         for pixels in to_pixels(images):
             Image.fromarray(pixels.squeeze()).save(own / f"{next(numbers):06}.png")

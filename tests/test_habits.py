@@ -81,6 +81,9 @@ def test_samples_as_a_data_set(cli, tmp_path):
     cli("sample", tmp_path / "run", "--files", tmp_path / "set", "-n", 7)
     assert sorted(Reader().read(tmp_path / "set", True).labels) == ["%2E.%2Fa%2Fb"] * 3 + ["T-shirt"] * 4
     assert "not empty" in cli("sample", tmp_path / "run", "--files", tmp_path / "set")
+    cli("rename", tmp_path / "run", "../a/b", "x" * 300)
+    assert "too long" in cli("sample", tmp_path / "run", "--files", tmp_path / "other")
+    assert not (tmp_path / "other").exists()
 
 
 def test_reconstruct_shows_a_spread(cli, tmp_path):

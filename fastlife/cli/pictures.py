@@ -50,7 +50,7 @@ def _write_files(
 ) -> None:
     """A data set, with the same number of images for each label."""
     from fastlife import sampling
-    from fastlife.pictures import save_data_set
+    from fastlife.pictures import folder_name, save_data_set
 
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty; name a new folder for the files")
@@ -61,10 +61,12 @@ def _write_files(
         for own, share in zip(labels, shares, strict=True)
         for done in range(0, share, 1024)
     ]
+    names = {own: "" if own is None else folder_name(own) for own in labels}
+    samples = (
+        (names[own], learner.sample(size, expert, own, teacher, seed + i)) for i, (own, size) in enumerate(parts)
+    )
     with writing(folder):
-        save_data_set(
-            folder, ((own, learner.sample(size, expert, own, teacher, seed + i)) for i, (own, size) in enumerate(parts))
-        )
+        save_data_set(folder, samples)
 
 
 def _spare(output: Path, *sources: str | None) -> None:
