@@ -28,8 +28,6 @@ def _cell(value: object) -> object:
 
 def _columns(learner: "Learner", source: str, teacher: bool, top: int) -> Iterator[dict[str, Any]]:
     """For each batch."""
-    import torch
-
     from fastlife import inference
     from fastlife.state import evaluating
 
@@ -52,8 +50,8 @@ def _columns(learner: "Learner", source: str, teacher: bool, top: int) -> Iterat
             columns |= {"label": others.pop("label_1"), "confidence": others.pop("confidence_1")}
             if teacher:  # its label, with the probability that the student gives it
                 columns["label"] = learner.predict(batch, teacher=True)
-                indices = torch.tensor([learner.labels.index(own) if own != "" else 0 for own in columns["label"]])
-                columns["confidence"] = probabilities.gather(1, indices[:, None])[:, 0].tolist()
+                named = zip(columns["label"], probabilities.tolist(), strict=True)
+                columns["confidence"] = [row[learner.labels.index(own)] if own != "" else "" for own, row in named]
         yield columns | {"unknown": (outputs["score"] > learner.threshold).tolist()} | others
 
 
