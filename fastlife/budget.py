@@ -1,5 +1,6 @@
 """How many updates fit into a given time."""
 
+import itertools
 import statistics
 import time
 from collections import defaultdict
@@ -33,7 +34,7 @@ def steps_within(
     trial = time.perf_counter() - start
     per_step = 1e-6
     for times in moments.values():
-        if gaps := [later - earlier for earlier, later in zip(times, times[1:], strict=False)]:  # noqa: RUF007
+        if gaps := [later - earlier for earlier, later in itertools.pairwise(times)]:
             per_step += statistics.median(gaps) * len(times) / TRIAL_STEPS
     settings = state.config.of(TrainingSettings)
     most = max(settings.steps_for(len(images)), STUDENT_VIEWS * len(images) // settings.student_batch)

@@ -111,6 +111,8 @@ def _without_traces(state: State, task: Record) -> Record:
     task = task | {"experts": list(scores), "scores": list(scores.values())}
     if "replay_mse" in task:
         task["replay_mse"] = {expert: mse for expert, mse in task["replay_mse"].items() if int(expert) in domains}
+    if "pruned" in task:
+        task["pruned"] = [own for own in task["pruned"] if own["into"] is None or own["expert"] in domains]
     classes = [dict(entry) for entry in task.get("classes", []) if str(entry["label"]) in known]
     for entry in classes:
         if "close_to" in entry:
