@@ -58,6 +58,7 @@ struct Kernels {
   void (*down)(const Conv&, const float* big, const float* weight, const Epilogue&, float* small);
   void (*up)(const Conv&, const float* small, const float* weight, const Epilogue&, float* big);
   void (*weight_gradient)(const Conv&, const float* big, const float* small, float* weight);
+  void (*max_pool)(const Conv&, const float* big, float* small);
   void (*group_norm)(const Norm&, const float* x, float* out, float* statistics);
   void (*group_norm_backward)(const Norm&, const float* x, const float* statistics, const float* gradient, float* out,
                               float* sums);

@@ -3,6 +3,7 @@
 #include "eigenvalues.h"
 #include "gram.h"
 #include "group_norm.h"
+#include "max_pool.h"
 #include "thin.h"
 #include "tiny.h"
 #include "winograd.h"
@@ -88,7 +89,7 @@ double peak_flops(int threads) {
 
 }  // namespace
 
-extern const Kernels FASTLIFE_ISA{FL_NAME(FASTLIFE_ISA), down, up, weight_gradient, group_norm::forward,
+extern const Kernels FASTLIFE_ISA{FL_NAME(FASTLIFE_ISA), down, up, weight_gradient, max_pool, group_norm::forward,
                                   group_norm::backward, column_sums, moments::gram, spectrum::eigenvalues, adam,
                                   peak_flops};
 

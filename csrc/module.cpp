@@ -131,6 +131,18 @@ void weight_gradient(py::array big, py::array small, py::array out, Int stride, 
   kernels->weight_gradient(p.s, p.big, p.small, result);
 }
 
+void max_pool(py::array x, py::array out, Int side, Int stride, Int pad, int threads) {
+  const float* big = data(x, "x", {-1, -1, -1, -1});
+  data(out, "out", {x.shape(0), -1, -1, x.shape(3)});
+  for (Int value : {side, stride, pad}) require(value >= 0 && value < 1 << 16, "the window", "is out of range");
+  require_threads(threads);
+  const Conv s{x.shape(0), x.shape(1), x.shape(2), x.shape(3), out.shape(1), out.shape(2), x.shape(3), side,
+               side,       stride,     pad,        1,          nullptr,      nullptr,      threads};
+  float* result = writable(out);
+  py::gil_scoped_release release;
+  kernels->max_pool(s, big, result);
+}
+
 Norm norm(const py::array& x, const py::array& weight, const py::array& bias, const py::array& statistics, Int groups,
           float epsilon, bool silu, float slope, int threads) {
   data(x, "x", {-1, -1, -1});
@@ -224,6 +236,7 @@ PYBIND11_MODULE(_native, m) {
   m.def("down", convolve<false>);
   m.def("up", convolve<true>);
   m.def("weight_gradient", weight_gradient);
+  m.def("max_pool", max_pool);
   m.def("group_norm", group_norm);
   m.def("group_norm_backward", group_norm_backward);
   m.def("column_sums", column_sums);

@@ -47,6 +47,7 @@ chain.Chain.__init__ = in_bfloat16
 first_job(learner, tasks()[1])(0)
 unet = UNet(3, 32)
 fastlife.ops.forward(unet, (torch.zeros(64, 3, 32, 32), torch.zeros(64)), "triton").sum().backward()
+gpu.max_pool(torch.zeros(64, 32, 32, 64), torch.zeros(64, 16, 16, 64), 3, 2, 1)
 gpu.gram(torch.zeros(200, 2048), shift=torch.zeros(2048).double())
 gpu.gram(torch.zeros(2048, 200).double(), torch.zeros(2048, 200).double())
 

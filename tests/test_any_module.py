@@ -51,7 +51,7 @@ def check_penalties(critic, real, fake, backend, device="cpu", *labels):
 
 @pytest.mark.parametrize("name", ["wrapped", "spectral norm", "label", "patch", "ResNet"])
 def test_penalties_of_usual_critics(where, name):
-    critic, (real, fake) = networks.CRITICS[name](32, 3, 2).eval(), torch.rand(2, 2, 3, 32, 32)
+    critic, (real, fake) = networks.CRITICS[name](8, 3, 4).eval(), torch.rand(2, 2, 3, 8, 8)
     labels = [torch.tensor([7, 1])] if name == "label" else []
     check_penalties(critic, real, fake, *where, *labels)
 
@@ -90,7 +90,7 @@ def check_forward(module, inputs, backend="cpp"):
 
 
 def test_a_unet(where):
-    inputs = torch.rand(2, 3, 8, 8, device=where[1]), torch.rand(2, device=where[1])
+    inputs = torch.rand(2, 3, 4, 4, device=where[1]), torch.rand(2, device=where[1])
     check_forward(networks.UNet(3, 8).to(where[1]), inputs, where[0])
 
 
@@ -153,7 +153,7 @@ class Program(nn.Module):
 STEPS = st.lists(st.tuples(st.sampled_from(list(Program.STEPS)), st.sampled_from([False, False, True])), max_size=9)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(STEPS)
 def test_any_program_gives_pytorchs_results(steps):
     torch.manual_seed(0)

@@ -111,6 +111,17 @@ def test_cpp_on_the_layer_next_to_the_image(instruction_set, data):
     check_convolutions(cpp, "cpu", n, *geometry, *map(data.draw, EPILOGUES))
 
 
+@pytest.mark.parametrize("window", [(3, 2, 1), (2, 2, 0), (3, 1, 1)], ids=str)
+def test_max_pool(where, window):
+    backend, device = where
+    x = torch.randn(3, 9, 8, 19)
+    x[0, 2, 2, 0] = torch.nan
+    expected = F.max_pool2d(x.permute(0, 3, 1, 2), *window).permute(0, 2, 3, 1).to(device)
+    out = torch.empty(expected.shape, device=device)
+    backends.kernels(backends.choose(backend, out)).max_pool(x.to(device), out, *window)
+    torch.testing.assert_close(out, expected, equal_nan=True, rtol=0, atol=0)
+
+
 def check_group_norm(kernels, device, n, pixels, groups, size, silu):
     x, gradient = 3 * torch.randn(2, n, pixels, groups * size) + 5
     (weight, bias), norm = torch.randn(2, groups * size), Norm(groups, 1e-3, silu, 0.2)

@@ -107,6 +107,17 @@ def _pool(
     return layers.Pool()
 
 
+def _max_pool(
+    size: Size, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **others: Any
+) -> Layer:
+    if torch.is_grad_enabled():
+        raise NotPlain("its kernel has no backward pass")
+    pairs = [_pair(value) for value in (kernel_size, stride or kernel_size, padding)]
+    if any(first != second for first, second in pairs) or _pair(dilation) != (1, 1) or any(others.values()):
+        raise NotPlain("it has uneven windows, dilation or ceil_mode")
+    return layers.MaxPool(*(first for first, _ in pairs))
+
+
 def _upsample(own: Size, /, scale_factor: Any = None, mode: str = "nearest", **others: Any) -> Layer:
     if _pair(scale_factor) != (2, 2) or mode != "nearest" or any(others.values()):
         raise NotPlain("it is not nearest-neighbour upsampling by 2")
@@ -146,6 +157,7 @@ READERS: dict[Any, Reader] = {
     F.batch_norm: _batch_norm,
     F.group_norm: _group_norm,
     F.avg_pool2d: _pool,
+    F.max_pool2d: _max_pool,
     F.interpolate: _upsample,
     F.silu: _activation("silu"),
     Tensor.permute: _permute,
@@ -158,7 +170,7 @@ READERS: dict[Any, Reader] = {
     **dict.fromkeys([F.dropout, F.dropout2d], _dropout),
     **{function: _reshaping(function) for function in _RESHAPING},
 }
-# These have no layer, but their second derivative is zero too.
+# Where PyTorch runs these, a penalty still has no use for their second derivative.
 PIECEWISE_LINEAR = {F.avg_pool2d, F.adaptive_avg_pool2d, F.max_pool2d}
 _OPERATORS_IN_PLACE = {"__setitem__"} | {
     f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor")

@@ -134,6 +134,21 @@ class Pool(Layer):
         return F.avg_pool2d(x, 2)
 
 
+@dataclass
+class MaxPool(Layer):
+    side: int
+    stride: int
+    pad: int
+
+    def size(self, size: Size) -> Size:
+        if len(size) != 4 or min(size[2:]) + 2 * self.pad < self.side or not 0 <= 2 * self.pad <= self.side:
+            raise NotPlain("its input is not a batch of images that fits it")
+        return *size[:2], *((extent + 2 * self.pad - self.side) // self.stride + 1 for extent in size[2:])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(x, self.side, self.stride, self.pad)
+
+
 class Upsample(Layer):
     """Each pixel becomes a 2x2 block."""
 

@@ -20,7 +20,8 @@ from fastlife.ops.deferred import Deferred, Node, computed, describes
 from fastlife.ops.layers import Layer, NotPlain
 
 WEIGHTED = (layers.Convolution, layers.Dense)
-OPENING = (*WEIGHTED, layers.GroupNorm, layers.Activation, layers.Pool, layers.Upsample)  # these may start a run
+# These may start a run.
+OPENING = (*WEIGHTED, layers.GroupNorm, layers.Activation, layers.Pool, layers.MaxPool, layers.Upsample)
 
 
 class Unwatched(Exception):
@@ -180,6 +181,8 @@ class Recorder(TorchFunctionMode):
             fused = [own for own in run[1:2] if isinstance(own, layers.Activation) and own.name in ("leaky", "silu")]
             activation = fused[0] if fused else layers.Activation("leaky")
             return derivatives.group_norm(backends.kernels(self.backend), x, first, activation), 1 + len(fused)
+        if isinstance(first, layers.MaxPool):
+            return self._max_pool(first, x), 1
         try:
             plan, count = plain.longest_plan(run, x)
         except NotPlain as reason:
@@ -193,6 +196,12 @@ class Recorder(TorchFunctionMode):
         if self.automatic and not self.twice and plan.favours_pytorch(len(x)):
             return functools.reduce(lambda value, layer: layer(value), run[:count], x).float(), count
         return derivatives.run_chain(chain, x, self.twice), count
+
+    def _max_pool(self, layer: layers.MaxPool, x: Tensor) -> Tensor:
+        (n, channels, *sides), kernels = layer.size(x.shape), backends.kernels(self.backend)
+        out = kernels.empty(x, (n, *sides, channels), x.dtype)
+        kernels.max_pool(plain.to_nhwc(x), out, layer.side, layer.stride, layer.pad)
+        return out.permute(0, 3, 1, 2)
 
     def _alone(self, layer: Layer) -> Callable[[Tensor], Tensor]:
         if self.twice and isinstance(layer, (layers.Activation, layers.Pool)):

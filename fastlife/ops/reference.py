@@ -57,6 +57,10 @@ def weight_gradient(
     return gradient.permute(0, 2, 3, 1)[None].to(torch.promote_types(dtype, torch.float32))
 
 
+def max_pool(x: Tensor, out: Tensor, side: int, stride: int, pad: int) -> None:
+    out.copy_(F.max_pool2d(x.permute(0, 3, 1, 2), side, stride, pad).permute(0, 2, 3, 1))
+
+
 def _activated_norm(x: Tensor, weight: Tensor, bias: Tensor, norm: Norm) -> Tensor:
     """The weight and the bias may have a row for each sample."""
     z = F.group_norm(x.transpose(1, 2), norm.groups, eps=norm.epsilon).transpose(1, 2) * weight + bias

@@ -36,6 +36,10 @@ def weight_gradient(big: Tensor, small: Tensor, kernel: tuple[int, int], stride:
     return out
 
 
+def max_pool(x: Tensor, out: Tensor, side: int, stride: int, pad: int) -> None:
+    _native.max_pool(_array(x), _array(out), side, stride, pad, torch.get_num_threads())
+
+
 def group_norm(x: Tensor, weight: Tensor, bias: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
     out, statistics = empty(x, x.shape, x.dtype), x.new_empty(len(x), 2, x.shape[2])
     _native.group_norm(*map(_array, (x, weight, bias, statistics, out)), *norm, torch.get_num_threads())

@@ -84,6 +84,12 @@ def weight_gradient(big: Tensor, small: Tensor, kernel: tuple[int, int], stride:
     return total.view(1, filters, *kernel, big.shape[3])
 
 
+def max_pool(x: Tensor, out: Tensor, side: int, stride: int, pad: int) -> None:
+    block = 1024
+    geometry = *x.shape[1:], *out.shape[1:3], side, stride, pad
+    launch(gpu_kernels.max_pool, (_blocks(out.numel(), block),), x, out, out.numel(), *geometry, block)
+
+
 def _by_group(kernel: Any, x: Tensor, norm: Norm, *tensors: Tensor) -> None:
     n, pixels, channels = x.shape
     size = channels // norm.groups

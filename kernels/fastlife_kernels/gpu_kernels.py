@@ -112,6 +112,22 @@ def weight_gradient(
 
 
 @triton.jit
+def max_pool(
+    x: tensor, out: tensor, size: tensor, H: constexpr, W: constexpr, C: constexpr, OUT_H: constexpr, OUT_W: constexpr,
+    SIDE: constexpr, STRIDE: constexpr, PAD: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    sample, top, left = at // C // OUT_W // OUT_H, at // C // OUT_W % OUT_H * STRIDE - PAD, at // C % OUT_W * STRIDE - PAD
+    largest = tl.full((BLOCK,), float("-inf"), tl.float32)
+    for tap in range(SIDE * SIDE):
+        i, j = top + tap // SIDE, left + tap % SIDE
+        inside = (at < size) & (i >= 0) & (i < H) & (j >= 0) & (j < W)
+        value = tl.load(x + ((sample * H + i) * W + j) * C + at % C, inside, float("-inf"))
+        largest = tl.where((value > largest) | (value != value), value, largest)
+    tl.store(out + at, largest, at < size)
+
+
+@triton.jit
 def _block(start: tensor, channel: tensor, real: tensor, PIXELS: constexpr, C: constexpr, ROWS: constexpr) -> tensor:
     """The places of some pixels of this program's sample, and which of them exist."""
     pixel = start + tl.arange(0, ROWS)[:, None]
