@@ -23,7 +23,7 @@ from fastlife.nn import Networks, backbones
 from fastlife.ops import backends
 from fastlife.precision import full_precision
 from fastlife.recognition.head import Head
-from fastlife.replay.table import Table, label_indices
+from fastlife.replay.table import Cluster, Table, label_indices
 from fastlife.students import STUDENTS, Student
 from fastlife.students.classification import ClassifierSettings
 from fastlife.training import distributed, draws
@@ -190,6 +190,12 @@ class State:
             settings = self.config.of(ClassifierSettings)
             for contents in (memory.contents for memory in self.memories):
                 contents.solver = settings.grown(contents.solver, len(self.labels), self.networks.classifier)
+
+    def labels_held(self, clusters: Iterable[Cluster]) -> list[Label]:
+        """Those that one of these clusters or the memory of moments has."""
+        named = {cluster.label for cluster in clusters}
+        named |= {label for moments in self.gaussians.sums.values() for label in moments.labels}
+        return [label for label in self.labels if str(label) in named]
 
     def set_labels(self, labels: list[Label]) -> None:
         """The memories' solvers follow by name. The student has to be rebuilt."""

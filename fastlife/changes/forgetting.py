@@ -164,9 +164,8 @@ def forget_tasks(state: State, names: Sequence[str], steps: int | None, trainer:
     def goes(cluster: Cluster) -> bool:
         return set(cluster.tasks) <= gone
 
-    named = {cluster.label for cluster in _clusters(state) if not goes(cluster)}
-    named |= {label for moments in state.gaussians.sums.values() for label in moments.labels}
-    _finish(state, goes, [label for label in state.labels if str(label) in named], steps, trainer)
+    remaining = (cluster for cluster in _clusters(state) if not goes(cluster))
+    _finish(state, goes, state.labels_held(remaining), steps, trainer)
 
 
 def forget_label(state: State, label: Label, steps: int | None, trainer: Trainer) -> None:

@@ -40,12 +40,10 @@ def keep_only(state: State, ids: list[int]) -> None:
     """Drops the other memories, with the records of their tasks."""
     for memory in [memory for memory in state.memories if memory.contents.id not in ids]:
         remove(state, memory)
-    named = {cluster.label for memory in state.memories for cluster in memory.contents.clusters}
     held = {name for memory in state.memories for name in memory.contents.tasks}
     state.sources = {key: source for key, source in state.sources.items() if source["task"] in held}
     state.gaussians = state.gaussians.without_tasks({task["name"] for task in state.tasks} - held)
-    named |= {label for moments in state.gaussians.sums.values() for label in moments.labels}
-    state.set_labels([label for label in state.labels if str(label) in named])
+    state.set_labels(state.labels_held(cluster for memory in state.memories for cluster in memory.contents.clusters))
     state.tasks = [task for task in state.tasks if task["name"] in held and task["expert"] in state.memories.domains]
 
 
