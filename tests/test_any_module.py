@@ -116,6 +116,8 @@ class Program(nn.Module):
         "conv, relu_": lambda m, x, _: m.conv(x).relu_(),
         "relu_": lambda m, x, _: F.relu(x, inplace=True),
         "mul_": lambda m, x, _: x.mul_(1.5),
+        "mul_ through a view": lambda m, x, _: (x.flatten(1).mul_(1.5), x)[1],
+        "view": lambda m, x, _: x.flatten(1).view(-1, 4, 4, 4),
         "tanh": lambda m, x, _: x.tanh(),
         "silu": lambda m, x, _: F.silu(x),
         "group norm": lambda m, x, _: m.norm(x),
@@ -175,7 +177,7 @@ class Reversed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return -gradient
+        return -gradient.view(len(gradient), -1).view_as(gradient)
 
 
 class Between(nn.Module):
@@ -193,6 +195,11 @@ MIDDLES = {
     "no_grad": lambda m, x: x * torch.no_grad()(lambda: x.std())(),
     "branch on values": lambda m, x: x.relu() if x.sum() > 0 else x.tanh(),
     "float64": lambda m, x: x.double().sin().float(),
+    "write to a view": lambda m, x: (x.view(len(x), -1).mul_(2), x)[1],
+    "write behind a view": lambda m, x: (x.flatten(1), x.mul_(2))[0].view(x.shape),
+    "write to a real view": lambda m, x: ((y := F.gelu(x)).flatten(1).mul_(2), y)[1],
+    "write to a copy": lambda m, x: (x.permute(0, 2, 3, 1).contiguous().mul_(2), x)[1],
+    "new weights": lambda m, x: (m.b(x), setattr(m.b.bias, "data", m.b.bias.data + 1))[0],
 }
 
 
@@ -201,6 +208,77 @@ def test_code_that_cannot_be_deferred(name):
     module = Between(MIDDLES[name])
     for _ in range(2):
         check_forward(module, [torch.randn(2, 3, 12, 12)])
+
+
+def test_an_input_is_changed_once_by_a_module_that_starts_twice():
+    class Scaling(Between):
+        def forward(self, x):
+            return super().forward(x.mul_(2))
+
+    x = torch.ones(2, 3, 12, 12)
+    ops.forward(Scaling(MIDDLES["custom function"]), x)
+    assert (x == 2).all()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_tensors_that_the_module_keeps_are_real(mode):
+    module, x = Between(lambda m, x: setattr(m, "kept", x) or x).eval(), torch.randn(2, 3, 12, 12)
+    with mode():
+        ops.forward(module, x)
+    ours = module.kept
+    module(x)
+    assert type(ours) is torch.Tensor
+    assert error(ours, module.kept) < 1e-5
+    if mode is torch.enable_grad:
+        assert error(gradients(ours.sum(), module), gradients(module.kept.sum(), module)) < 1e-4
+
+
+def test_a_second_derivative_is_refused():
+    x = torch.rand(2, 3, 8, 8, requires_grad=True)
+    with pytest.raises(InputError, match="r1_penalty"):
+        torch.autograd.grad(ops.forward(nn.Conv2d(3, 4, 3), x).sum(), x, create_graph=True)
+
+
+def test_weights_that_change_before_the_backward_pass_are_an_error():
+    layer = nn.Linear(4, 4)
+    y = ops.forward(layer, torch.rand(2, 4, requires_grad=True))
+    with torch.no_grad():
+        layer.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_lazy_modules():
+    module, x = nn.Sequential(nn.LazyConv2d(4, 3), nn.LazyBatchNorm2d(), nn.ReLU()), torch.rand(2, 3, 8, 8)
+    for _ in range(2):
+        assert error(ops.forward(module, x), module(x)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["bare", "label", "ResNet"])
+def test_penalties_in_inference_mode(name):
+    def values():
+        torch.manual_seed(0)
+        (real, fake), labels = torch.rand(2, 2, 3, 8, 8), torch.tensor([7, 1]) if name == "label" else None
+        assert isinstance(ops.explain(critic, real if labels is None else (real, labels)), list)
+        return ops.wgan_gp_loss(critic, real, fake, labels=labels), ops.r1_penalty(critic, real, labels=labels)
+
+    critic = networks.CRITICS[name](8, 3, 4)
+    assert torch.inference_mode()(values)() == values()
+
+
+def test_a_bank_draws_a_generators_noise_on_every_call():
+    class Noisy(nn.Linear):
+        def forward(self, z):
+            return super().forward(z) + torch.randn(1, 3)
+
+    bank, z, expert = ops.ExpertBank([Noisy(2, 3)]), torch.rand(2, 2), torch.zeros(2).long()
+    assert not torch.equal(bank(z, expert), bank(z, expert))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_bank_takes_the_older_weight_norm():
+    generator, z = nn.utils.weight_norm(nn.Linear(2, 3)), torch.rand(2, 2)
+    assert error(ops.ExpertBank([generator])(z, torch.zeros(2).long()), generator(z)) < 1e-5
 
 
 def test_hooks_run_once_and_see_real_tensors():
@@ -261,6 +339,10 @@ def test_explain_names_what_pytorch_runs():
         "4: gelu, because no kernel has it",
     ]
     assert module[1].num_batches_tracked == 0
+    assert [own.operation for own in ops.explain(nn.Sequential(nn.InstanceNorm2d(3), nn.Linear(32, 2)), x)] == [
+        "instance_norm",
+        "linear",
+    ]
     assert "second derivative" in ops.explain(module[3:], x[:, :2].repeat(1, 2, 1, 1), penalty=True)[0].reason
     assert "torch.float64" in ops.explain(module.double(), x.double())[0].reason
 
@@ -271,6 +353,10 @@ def test_refusals():
         "a row for each": lambda: ops.r1_penalty(critic, images, labels=torch.zeros(3).long()),
         "give a batch": lambda: ops.r1_penalty(critic, images[:0]),
         "one score, or a patch": lambda: ops.r1_penalty(critic.features, images),
+        "batch of floats": lambda: ops.wgan_gp_loss(critic, images.byte(), images),
+        "one share for each": lambda: ops.wgan_gp_loss(critic, images, images, mix=0.5),
+        "give an nn.Module": lambda: ops.r1_penalty(torch.sum, images),
+        "score each of the 2": lambda: ops.r1_penalty(nn.Flatten(0), images),
         "give a tensor": lambda: ops.forward(critic, images.numpy()),
     }.items():
         with pytest.raises(InputError, match=message):

@@ -71,7 +71,8 @@ def test_every_kernel_compiles_at_the_shapes_of_training(capability):
     assert set(result.stdout.split()) == {
         "convolve",
         "weight_gradient",
-        "max_pool", "group_norm",
+        "max_pool",
+        "group_norm",
         "group_norm_backward",
         "column_sums",
         "gram",

@@ -21,7 +21,7 @@ class ExpertBank:
     """
 
     def __init__(self, generators: Iterable[nn.Module], backend: str = "auto") -> None:
-        self._generators = [copy.deepcopy(g).eval().requires_grad_(False) for g in generators]
+        self._generators = [_frozen_copy(generator) for generator in generators]
         self._backend = backend
         self._plans: dict[object, Plan | None] = {}  # by kind of input
         if not self._generators:
@@ -68,6 +68,8 @@ class ExpertBank:
         order, sizes = expert.argsort(stable=True), expert.bincount(minlength=len(self)).tolist()
         groups = zip(self._generators, z[order].split(sizes), strict=True)
         outputs = [network.forward(generator, rows, backend) for generator, rows in groups if len(rows) or not len(z)]
+        if not isinstance(outputs[0], Tensor):
+            raise InputError(f"a generator gives a {type(outputs[0]).__name__}; it must give one tensor")
         return torch.cat(outputs)[order.argsort()]
 
     def _plan(self, z: Tensor) -> Plan | None:
@@ -78,6 +80,14 @@ class ExpertBank:
             except NotPlain:
                 self._plans[key] = None
         return self._plans[key]
+
+
+def _frozen_copy(generator: nn.Module) -> nn.Module:
+    """Computed tensors, such as the weights that `nn.utils.weight_norm` leaves, are copied without their history."""
+    network.require_module(generator)
+    attributes = (value for part in generator.modules() for value in vars(part).values())
+    computed = {id(own): own.detach().clone() for own in attributes if isinstance(own, Tensor) and not own.is_leaf}
+    return copy.deepcopy(generator, computed).eval().requires_grad_(False)
 
 
 def _stacked(plans: list[Plan]) -> Plan:

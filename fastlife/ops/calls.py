@@ -172,7 +172,9 @@ READERS: dict[Any, Reader] = {
 }
 # Where PyTorch runs these, a penalty still has no use for their second derivative.
 PIECEWISE_LINEAR = {F.avg_pool2d, F.adaptive_avg_pool2d, F.max_pool2d}
-_OPERATORS_IN_PLACE = {"__setitem__"} | {
+# The layout of their input decides whether these give a view of it or a copy.
+VIEW_OR_COPY = {*_RESHAPING, Tensor.contiguous, Tensor.reshape_as, Tensor.ravel, torch.ravel}
+_OPERATORS_IN_PLACE = {"__setitem__", "__set__"} | {
     f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor")
 }
 
@@ -192,4 +194,6 @@ def written(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) 
     """What the call changes in place, if anything."""
     if options.get("inplace") or _named_in_place(getattr(function, "__name__", "")):
         return arguments[0] if arguments else None
+    if function is F.batch_norm and options.get("training"):
+        return arguments[1:3]  # the running statistics
     return options.get("out")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastlife.ops.chain import Chain
+from fastlife.ops.derivatives import require_last_derivative
 from fastlife_kernels import Epilogue
 
 
@@ -64,8 +65,8 @@ class _KnownGradients(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        require_last_derivative()
         gradients = ctx.saved_tensors
         scaled = iter(torch._foreach_mul([g for g in gradients if g is not None], upstream))
         return None, None, *(None if g is None else next(scaled) for g in gradients)

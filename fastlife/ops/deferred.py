@@ -96,6 +96,13 @@ class Deferred(Tensor):
     def computed(self) -> Tensor:
         return self.node.compute(self.evaluate)
 
+    def become_real(self) -> None:
+        """Turns this very object into an ordinary tensor."""
+        value = self.computed()
+        self.node.tensor = lambda: None
+        with torch._C.DisableTorchFunctionSubclass():
+            torch.utils.swap_tensors(self, value.view_as(value))
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         if describes(function):

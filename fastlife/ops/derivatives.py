@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from fastlife.errors import InputError
 from fastlife.ops import layers
 from fastlife.ops.chain import Chain
 from fastlife.ops.plain import to_nhwc
@@ -20,11 +20,25 @@ from fastlife_kernels import Norm
 Gradients = tuple[Tensor | None, ...]
 
 
+def require_last_derivative() -> None:
+    """For a backward pass that cannot be differentiated. Autograd would take its result for a constant, in silence."""
+    if torch.is_grad_enabled():
+        raise InputError(
+            "the kernels' gradients cannot be differentiated, so create_graph=True needs backend='reference'; "
+            "for a gradient penalty, use ops.wgan_gp_loss or ops.r1_penalty"
+        )
+
+
 def _wanted(ctx: Any) -> list[bool]:
     """Whether this backward pass will use each operand's gradient. `needs_input_grad` says only that some pass may."""
     edges = iter(ctx.next_functions[1:])
     nodes = [None if operand is None else next(edges)[0] for operand in ctx.chain.operands()]
     return [node is not None and torch._C._will_engine_execute_node(node) for node in nodes]
+
+
+def _values(ctx: Any) -> tuple[Tensor, ...]:
+    """Each stage's input and the last one's output."""
+    return ctx.saved_tensors[: len(ctx.chain.stages) + 1]
 
 
 class _Run(torch.autograd.Function):
@@ -35,13 +49,13 @@ class _Run(torch.autograd.Function):
         # A module may change an output in place wherever PyTorch would not have kept it.
         kept = None if last.linear else output.clone() if last.activation == "leaky" and last.slope else output
         ctx.chain = chain
-        ctx.save_for_backward(*inputs, kept)
+        ctx.save_for_backward(*inputs, kept, *operands[::3])  # the weights, so that autograd notices a change to them
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
-        chain, values = ctx.chain, ctx.saved_tensors
+        require_last_derivative()
+        chain, values = ctx.chain, _values(ctx)
         signals = chain.backward(values, gradient.contiguous())
         x_gradient = chain.input_gradient(values[0], signals[0]) if ctx.needs_input_grad[1] else None
         return None, x_gradient, *chain.gradients(values, signals, _wanted(ctx))
@@ -55,7 +69,7 @@ class _RunTwice(_Run):
         if not torch.is_grad_enabled() or any(_wanted(ctx)[::3]):
             return _Run.backward(ctx, gradient)
         stages = ctx.chain.stages
-        x_gradient, *skips = _Backward.apply(ctx.chain, ctx.saved_tensors, gradient, *(s.weight for s in stages))
+        x_gradient, *skips = _Backward.apply(ctx.chain, _values(ctx), gradient, *(s.weight for s in stages))
         return None, x_gradient, *(own for skip in skips for own in (None, None, skip))
 
 
@@ -71,8 +85,8 @@ class _Backward(torch.autograd.Function):
         return chain.input_gradient(values[0], signals[0]), *skips
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, tangent: Tensor, *skips: Tensor | None) -> Gradients:
+        require_last_derivative()
         chain, count = ctx.chain, len(skips)
         values, signals = ctx.saved_tensors[: count + 1], ctx.saved_tensors[count + 1 :]
         tangents = chain.tangents(values, tangent.contiguous(), [s if s is None else s.contiguous() for s in skips])
@@ -113,8 +127,8 @@ class _GroupNorm(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        require_last_derivative()
         *operands, statistics = ctx.saved_tensors
         x_gradient, sums = ctx.kernels.group_norm_backward(*operands, ctx.norm, statistics, gradient.contiguous())
         return None, None, x_gradient, *sums.sum(0)

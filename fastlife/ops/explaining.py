@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastlife.ops import backends, network
 from fastlife.ops.recorder import Recorder, from_parameters
+from fastlife.ops.writes import storages
 
 
 class Fallback(NamedTuple):
@@ -26,10 +27,11 @@ class _Reporter(Recorder):
         super().__init__(backend, x, automatic, defer, twice)
         self.found: list[Fallback] = []
 
-    def left_to_pytorch(self, origin: str, operation: str, reason: str, output: Any = ...) -> None:
-        """Views cost nothing, and the work on weights is no layer."""
+    def left_to_pytorch(self, origin: str, operation: str, reason: str, output: Any = ..., inputs: Any = ()) -> None:
+        """Views of the inputs cost nothing, and the work on weights is no layer."""
         tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
-        if output is ... or any(not own._is_view() and not from_parameters(own) for own in tensors):
+        made = [own for own in tensors if not (own._is_view() and storages(own) <= storages(inputs))]
+        if output is ... or not all(map(from_parameters, made)):
             self.found.append(Fallback(origin, operation.strip("_"), reason))
 
     def call(self, module: nn.Module, x: Tensor, others: list[Any]) -> Any:
@@ -56,6 +58,11 @@ class _Reporter(Recorder):
             yield
 
 
+def _marked(x: Tensor) -> Tensor:
+    """A copy, so that autograd shows which values come from it."""
+    return x.detach().clone().requires_grad_(x.is_floating_point()).clone()
+
+
 def explain(module: nn.Module, x: network.Inputs, backend: str = "auto", penalty: bool = False) -> list[Fallback]:
     """What `forward` leaves to PyTorch on this batch or, with `penalty`, what the penalties do.
 
@@ -68,16 +75,15 @@ def explain(module: nn.Module, x: network.Inputs, backend: str = "auto", penalty
         return [Fallback("", "everything", next(iter(reasons), "the reference backend was asked for"))]
 
     def finish(recorder: Any, output: Any) -> list[Fallback]:
-        network.real_output(recorder, output)
+        recorder.release()
         return list(dict.fromkeys(recorder.found))
 
     before = [buffer.clone() for buffer in survey.buffers]
-    with torch.enable_grad(), torch.random.fork_rng([batch.device] if batch.is_cuda else []):
-        marked = batch.detach().requires_grad_().clone()  # autograd then shows which values come from the input
+    with torch.inference_mode(False), torch.random.fork_rng([batch.device] if batch.is_cuda else []):
         found = network.watched(
             module,
             survey,
-            (marked, *others),
+            tree_map_only(Tensor, _marked, (batch, *others)),
             lambda defer: _Reporter(name, batch, backend == "auto", defer, penalty),
             finish,
         )

@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils._pytree import tree_map_only
 
 from fastlife.errors import InputError
 from fastlife.ops import backends, plain
-from fastlife.ops.deferred import Deferred, Node, computed
+from fastlife.ops.deferred import Deferred, Node
 from fastlife.ops.layers import Layer, NotPlain
 from fastlife.ops.recorder import Recorder
 
@@ -26,15 +27,23 @@ def arguments(inputs: Inputs) -> tuple[Tensor, list[Any]]:
     return x, others
 
 
+def require_module(module: Any) -> None:
+    if not isinstance(module, nn.Module):
+        raise InputError(f"the network is a {type(module).__name__}; give an nn.Module")
+
+
 class Survey:
     """What a module's parts say of how it can be watched."""
 
     def __init__(self, module: nn.Module) -> None:
+        require_module(module)
         parts = list(module.modules())
         homes = {type(part).__module__ for part in parts}
         self.compiled = any(home.startswith(("torch.jit", "torch._dynamo")) for home in homes)
         self.compiled |= any(part._compiled_call_impl for part in parts)
         self.hooked = any(part._forward_hooks or part._backward_hooks or part._backward_pre_hooks for part in parts)
+        if any(isinstance(part, LazyModuleMixin) for part in parts):  # a hook makes their weights on the first call
+            self.hooked, parts = True, [part for part in parts if not isinstance(part, LazyModuleMixin)]
         self.standard = all(home.startswith(("torch.nn.", "fastlife.nn.")) for home in homes)
         self.standard &= not any(part._forward_pre_hooks for part in parts)
         self.buffers = [own for part in parts if part.training for own in part._buffers.values() if own is not None]
@@ -71,13 +80,6 @@ def watched(
     return finish(recorder, output)
 
 
-def real_output(recorder: Recorder, output: Any) -> Any:
-    """What the module has kept for itself is computed too, before its weights can change."""
-    output = computed(output)
-    computed(recorder.pending())
-    return output
-
-
 def note_capture(survey: Survey, recorder: Recorder) -> None:
     if not (survey.standard and recorder.only_layers):
         backends.note_fallback("the module runs code of its own, which a CUDA graph would not repeat")
@@ -89,7 +91,7 @@ def forward(module: nn.Module, x: Inputs, backend: str = "auto") -> Any:
     name = survey.backend(backend, batch)
 
     def finish(recorder: Recorder, output: Any) -> Any:
-        output = real_output(recorder, output)
+        recorder.release()
         note_capture(survey, recorder)
         return output
 
@@ -97,14 +99,14 @@ def forward(module: nn.Module, x: Inputs, backend: str = "auto") -> Any:
         output = module(batch, *others)
     else:
         output = watched(module, survey, x, lambda defer: Recorder(name, batch, backend == "auto", defer), finish)
-    if isinstance(output, Tensor):
-        return _as_input(output, batch)
+    if not torch.is_autocast_enabled(batch.device.type):
+        return output
     return tree_map_only(Tensor, lambda y: _as_input(y, batch), output)
 
 
 def _as_input(y: Tensor, x: Tensor) -> Tensor:
     """Takes back what autocast did to the dtype."""
-    return y.to(x.dtype) if y.is_floating_point() and x.is_floating_point() else y
+    return y.to(x.dtype) if y.dtype == torch.get_autocast_dtype(x.device.type) and x.is_floating_point() else y
 
 
 def whole_plan(output: Any, x: Tensor) -> plain.Plan:
@@ -125,10 +127,25 @@ def plan(module: nn.Module, x: Tensor) -> plain.Plan:
     survey, probe = Survey(module), x.new_zeros(2, *x.shape[1:])
     if survey.compiled or survey.hooked or x.dtype != torch.float32:
         raise NotPlain("it is compiled, has hooks, or is not float32")
-    try:
-        return whole_plan(_Listener("reference", probe).call(module, probe, []), probe)
-    except Exception as error:  # the module's own errors show when it runs
-        raise NotPlain(str(error)) from error
+
+    def listen() -> tuple[plain.Plan, bool]:
+        listener = _Listener("reference", probe)
+        try:
+            return whole_plan(listener.call(module, probe, []), probe), listener.only_layers
+        except Exception as error:  # the module's own errors show when it runs
+            raise NotPlain(str(error)) from error
+
+    found, only_layers = listen()
+    if not only_layers and not _same_weights(found, listen()[0]):
+        raise NotPlain("its weights or biases change from call to call, as noise does")
+    return found
+
+
+def _same_weights(first: plain.Plan, second: plain.Plan) -> bool:
+    def operands(plan: plain.Plan) -> list[Tensor]:
+        return [own for stage in plan.stages for own in (stage.weight, stage.bias) if own is not None]
+
+    return all(map(torch.equal, operands(first), operands(second)))
 
 
 def is_plain(module: nn.Module, x: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """The gradient penalties: the WGAN-GP critic loss (thesis eq. 5.2), and R1."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from fastlife.ops import closed_form, network
 from fastlife.ops.chain import Chain
 from fastlife.ops.layers import NotPlain
 from fastlife.ops.recorder import Recorder
+
+_attention_choice = threading.RLock()  # PyTorch has one for all threads
 
 
 def wgan_gp_loss(
@@ -31,6 +34,7 @@ def wgan_gp_loss(
     `mix` [N] is the share of `real` in each mixed image, uniform by default. The images are constants.
     With `labels` [N, ...], D(x) is `critic(x, labels)`. Where the critic gives a patch of scores, D is their mean.
     """
+    _require_batch(fake)
     return wgan_gp(critic, real, fake.detach(), mix, weight, backend, labels=labels)[0]
 
 
@@ -38,11 +42,10 @@ def r1_penalty(
     critic: nn.Module, images: Tensor, weight: float = 10.0, backend: str = "auto", labels: Tensor | None = None
 ) -> Tensor:
     """weight / 2 * mean |grad D(images)|^2, differentiable for the critic. On generated images, it is R2."""
-    if images.ndim < 2 or not len(images):
-        raise InputError(f"the images are {list(images.shape)}; give a batch")
+    _require_batch(images)
     d, differentiable = _Critic(critic, images, backend, labels, None), torch.is_grad_enabled()
-    with torch.enable_grad():
-        images = images.detach().requires_grad_()
+    with torch.inference_mode(False):  # which turns gradients on
+        images = _for_autograd(images).requires_grad_()
         gradient = _input_gradient(d.twice_differentiable(images, whole=False), images)
         penalty = weight / 2 * gradient.square().sum() / len(images)
     return penalty if differentiable else penalty.detach()
@@ -62,17 +65,19 @@ def wgan_gp(
 
     With `condition` [N, outputs], an image's score is the critic's output projected on its row.
     """
-    if real.shape != fake.shape or real.ndim < 2 or not len(real):
+    _require_batch(real)
+    if real.shape != fake.shape:
         raise InputError(f"real is {list(real.shape)} and fake is {list(fake.shape)}; give two batches of one shape")
     if mix is None:
         mix = torch.rand(len(real), dtype=real.dtype, device=real.device)
-    if mix.shape != real.shape[:1]:
-        raise InputError(f"mix is {list(mix.shape)}; give one share for each of the {len(real)} images")
+    if not isinstance(mix, Tensor) or mix.shape != real.shape[:1]:
+        raise InputError(f"give mix as a tensor with one share for each of the {len(real)} images")
     d, differentiable = _Critic(critic, real, backend, labels, condition), torch.is_grad_enabled()
-    real, fake = real.detach(), fake.detach().to(real).requires_grad_(fake.requires_grad)
-    mixed = torch.lerp(fake.detach(), real, mix.detach().to(real).view(-1, *[1] * (real.ndim - 1))).requires_grad_()
 
-    with torch.enable_grad(), parametrize.cached():
+    with torch.inference_mode(False), parametrize.cached():
+        real, fake = _for_autograd(real), _for_autograd(fake).to(real).requires_grad_(fake.requires_grad)
+        share = mix.detach().to(real).view(-1, *[1] * (real.ndim - 1))
+        mixed = torch.lerp(fake.detach(), real, share).requires_grad_()
         found = d.twice_differentiable(mixed, whole=True)
         if isinstance(found, Chain):
             projection = _projection(found.plan.result, real, condition)
@@ -84,6 +89,19 @@ def wgan_gp(
             loss = fake_score - real_score + weight * (norms - 1).square().mean()
             fake_gradient = torch.autograd.grad(fake_score, fake, retain_graph=True)[0] if fake.requires_grad else None
     return loss if differentiable else loss.detach(), fake_gradient if fake.requires_grad else None
+
+
+def _require_batch(images: Any) -> None:
+    if not isinstance(images, Tensor):
+        raise InputError(f"the images are a {type(images).__name__}; give a tensor")
+    if images.ndim < 2 or not len(images) or not images.is_floating_point():
+        raise InputError(f"the images are {images.dtype} {list(images.shape)}; give a batch of floats")
+
+
+def _for_autograd(x: Tensor) -> Tensor:
+    """The same values as a constant. Autograd cannot keep a tensor that was made in inference mode."""
+    with torch.inference_mode(False):
+        return x.clone() if x.is_inference() else x.detach()
 
 
 def _input_gradient(scores: Any, images: Tensor) -> Tensor:
@@ -119,19 +137,22 @@ class _Critic:
     def __init__(
         self, module: nn.Module, images: Tensor, backend: str, labels: Tensor | None, condition: Tensor | None
     ) -> None:
+        network.require_module(module)
         if any(isinstance(layer, _BatchNorm) for layer in module.modules()):
             raise InputError(
-                "the critic has batch norm, which couples the samples whose gradients the penalty treats one by one; "
-                "remove it, or use LayerNorm or GroupNorm"
+                "the critic has batch norm, which in training couples the samples whose gradients the penalty treats "
+                "one by one; remove it, or use LayerNorm or GroupNorm"
             )
         if labels is not None and (not isinstance(labels, Tensor) or labels.shape[:1] != images.shape[:1]):
             raise InputError(f"give the labels as a tensor with a row for each of the {len(images)} images")
         self.module, self.backend, self.condition = module, backend, condition
-        self.others = [] if labels is None else [labels]
+        self.others = [] if labels is None else [_for_autograd(labels) if labels.is_inference() else labels]
 
     def _scores(self, output: Any, images: Tensor) -> Tensor:
         if not isinstance(output, Tensor):
             raise InputError(f"the critic gives a {type(output).__name__}; it must give one tensor of scores")
+        if output.shape[:1] != images.shape[:1]:
+            raise InputError(f"the critic gives {list(output.shape)}; it must score each of the {len(images)} images")
         projection = _projection(output.shape[1:], images, self.condition)
         return (output.reshape(len(images), -1).to(images.dtype) * projection).sum(1)
 
@@ -151,9 +172,10 @@ class _Critic:
             if whole and len(recorder.pending()) == 1:
                 with contextlib.suppress(NotPlain):
                     return recorder.chain(network.whole_plan(output, images), 3 * len(images))
-            return self._scores(network.real_output(recorder, output), images)
+            recorder.release()
+            return self._scores(output, images)
 
-        with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
+        with _attention_choice, sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
             if name == "reference":
                 return self._scores(self.module(images, *self.others), images)
             return network.watched(self.module, survey, (images, *self.others), start, finish)

@@ -18,6 +18,7 @@ from fastlife.ops import backends, calls, derivatives, layers, plain
 from fastlife.ops.chain import Chain
 from fastlife.ops.deferred import Deferred, Node, computed, describes
 from fastlife.ops.layers import Layer, NotPlain
+from fastlife.ops.writes import Writes, storages
 
 WEIGHTED = (layers.Convolution, layers.Dense)
 # These may start a run.
@@ -25,7 +26,7 @@ OPENING = (*WEIGHTED, layers.GroupNorm, layers.Activation, layers.Pool, layers.M
 
 
 class Unwatched(Exception):
-    """The module has taken a deferred tensor where autograd would lose sight of it, as a custom `Function` does."""
+    """The module needs real tensors in PyTorch's own layout, for instance because it has a custom `Function`."""
 
 
 def _autograd_state() -> tuple[bool, bool]:
@@ -67,6 +68,7 @@ class Recorder(TorchFunctionMode):
 
     def call(self, module: nn.Module, x: Tensor, others: list[Any]) -> Any:
         """The module's output, in which tensors may be deferred."""
+        self.writes = Writes(module, (x, others))
         first = self.deferred(Node.of(x)) if self.defer and self._fits(x) else x
         with self:
             return module(first, *others)
@@ -80,8 +82,17 @@ class Recorder(TorchFunctionMode):
         held = (reference() for reference in self.held)
         return [tensor for tensor in held if tensor is not None and tensor.node.value is None]
 
-    def left_to_pytorch(self, origin: str, operation: str, reason: str, output: Any = ...) -> None:
-        """`output` is the call's, where that has been computed."""
+    def release(self) -> None:
+        """Makes real every deferred tensor that is still held: in the output, or anywhere else."""
+        held = [tensor for reference in self.held if (tensor := reference()) is not None]
+        self.held.clear()
+        for tensor in reversed(held):
+            tensor.computed()
+        for tensor in held:
+            tensor.become_real()
+
+    def left_to_pytorch(self, origin: str, operation: str, reason: str, output: Any = ..., inputs: Any = ()) -> None:
+        """`output` and `inputs` are the call's, where it has been made."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
@@ -119,9 +130,9 @@ class Recorder(TorchFunctionMode):
             return x
         self._require_deferrable(layer, x, in_place)
         layer.origin, layer.operation = self.origin, function.__name__
-        node = node.then(layer)
         if not self.defer:
-            return node.compute(self.evaluate).contiguous()
+            return Node.of(_with_contiguous_gradient(x)).then(layer).compute(self.evaluate).contiguous()
+        node = node.then(layer)
         if in_place:
             x.become(node)
             return x
@@ -129,7 +140,7 @@ class Recorder(TorchFunctionMode):
 
     def _require_deferrable(self, layer: Layer, x: Tensor, in_place: bool) -> None:
         if not self.defer and not isinstance(layer, WEIGHTED):
-            raise NotPlain("the module has hooks or a custom Function, so nothing is fused")
+            raise NotPlain("the module needs real tensors, so nothing is fused")
         if not isinstance(x, Deferred) and not isinstance(layer, OPENING):
             raise NotPlain("it does not follow a convolution or a linear layer")
         if in_place and not (isinstance(x, Deferred) and x.node.replaceable):
@@ -146,33 +157,38 @@ class Recorder(TorchFunctionMode):
 
     def _in_pytorch(self, function: Any, arguments: tuple[Any, ...], options: dict[str, Any], reason: str) -> Any:
         arguments, options = computed((arguments, options))
-        if (written := calls.written(function, arguments, options)) is not None:
-            self._compute_readers_of(written)
+        if self.defer and (written := calls.written(function, arguments, options)) is not None:
+            self._before_changing(storages(written))
         if self.twice and function in calls.PIECEWISE_LINEAR and arguments and not options.get("return_indices"):
             result = derivatives.piecewise_linear(lambda x: function(x, *arguments[1:], **options), arguments[0])
         elif function is Tensor.view and not isinstance(arguments[-1], torch.dtype) and not options:
             result = Tensor.reshape(*arguments)  # a view where the layout, which may now be channels-last, allows one
         else:
             result = function(*arguments, **options)
+        if function in calls.VIEW_OR_COPY:
+            self.writes.note_view_or_copy(arguments[:1], result)
         self.only_layers = False
-        self.left_to_pytorch(self.origin, getattr(function, "__name__", ""), reason, result)
+        self.left_to_pytorch(self.origin, getattr(function, "__name__", ""), reason, result, arguments)
         return result
 
-    def _compute_readers_of(self, written: Any) -> None:
-        """Before memory changes, whatever still has to read it does."""
-        changed = {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(written) if isinstance(leaf, Tensor)}
+    def _before_changing(self, changed: set[torch.UntypedStorage]) -> None:
+        """Whatever still has to read this memory does."""
         for tensor in self.pending():
             *nodes, known = tensor.node.waiting()
-            inputs = [known.value, *(own for node in nodes if node.layer for own in _tensors(node.layer))]
-            if any(own is not None and own.untyped_storage().data_ptr() in changed for own in inputs):
+            weights = [own for node in nodes if node.layer for own in _tensors(node.layer)]
+            if changed & storages([known.value, *weights]):
                 tensor.computed()
+        if not self.writes.allow(changed):
+            raise Unwatched
 
     def evaluate(self, run: list[Layer], x: Tensor) -> Tensor:
-        run = list(plain.simplified(run))
-        while run:
-            x, count = self._first_layers(run, x)
-            del run[:count]
-        return x
+        y, rest = x, list(plain.simplified(run))
+        while rest:
+            y, count = self._first_layers(rest, y)
+            del rest[:count]
+        if all(layer.shares_memory for layer in run):
+            self.writes.note_view_or_copy(x, y)
+        return y
 
     def _first_layers(self, run: list[Layer], x: Tensor) -> tuple[Tensor, int]:
         """The output of as many layers as can run together, and their number."""
@@ -187,7 +203,7 @@ class Recorder(TorchFunctionMode):
             plan, count = plain.longest_plan(run, x)
         except NotPlain as reason:
             y = self._alone(first)(x).float()
-            self.left_to_pytorch(first.origin, first.operation, str(reason), y)
+            self.left_to_pytorch(first.origin, first.operation, str(reason), y, x)
             return y, 1
         chain = self.chain(plan, len(x))
         for stage in chain.in_pytorch:
@@ -217,3 +233,11 @@ def _ends_openly(x: Any) -> bool:
     return isinstance(x, Deferred) and isinstance(
         x.node.layer, (*WEIGHTED, layers.BatchNorm, layers.Shift, layers.Pool)
     )
+
+
+def _with_contiguous_gradient(x: Tensor) -> Tensor:
+    """A custom `Function` that made `x` may take a view of its gradient."""
+    if x.requires_grad and torch.is_grad_enabled():
+        x = x.view_as(x)
+        x.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
+    return x

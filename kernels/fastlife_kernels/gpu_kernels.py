@@ -117,7 +117,11 @@ def max_pool(
     SIDE: constexpr, STRIDE: constexpr, PAD: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    sample, top, left = at // C // OUT_W // OUT_H, at // C // OUT_W % OUT_H * STRIDE - PAD, at // C % OUT_W * STRIDE - PAD
+    sample, top, left = (
+        at // C // OUT_W // OUT_H,
+        at // C // OUT_W % OUT_H * STRIDE - PAD,
+        at // C % OUT_W * STRIDE - PAD,
+    )
     largest = tl.full((BLOCK,), float("-inf"), tl.float32)
     for tap in range(SIDE * SIDE):
         i, j = top + tap // SIDE, left + tap % SIDE
