@@ -6,13 +6,13 @@ import json
 import time
 import tomllib
 
-from bench.protocols import generative, labelled, privacy, recognition
+from bench.protocols import drawing, generative, labelled, privacy, recognition
 from bench.protocols.common import Trial
 from fastlife.speed.timing import hardware
 
 PROTOCOLS = {
     function.__name__.replace("_", "-"): function
-    for module in (generative, labelled, privacy, recognition)
+    for module in (drawing, generative, labelled, privacy, recognition)
     for name, function in vars(module).items()
     if getattr(function, "__module__", None) == module.__name__ and not name.startswith("_")
 }
@@ -25,6 +25,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--method")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, help="updates a task")
+    parser.add_argument("--minutes", type=float, help="of training a task, for the protocols that draw photographs")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--validate", action="store_true", help="test on held-out training images; use it to tune")
     parser.add_argument("--brief", action="store_true", help="the quick form of the protocol")

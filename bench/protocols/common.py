@@ -18,12 +18,17 @@ FILES = {
     "facades-label": ["facades/label"],
     "facades-photo": ["facades/photo"],
 }
+PACS_DOMAINS = "art_painting", "cartoon", "photo", "sketch"
+EXTRACTOR = "resnet18@64"  # of every Fréchet distance
+
+
+def data_path(name: str) -> Path:
+    return Path(os.environ.get("FASTLIFE_DATA", "data"), name)
 
 
 def locate(name: str) -> Path | str:
     """Under FASTLIFE_DATA, or else the name, which fastlife downloads."""
-    paths = (Path(os.environ.get("FASTLIFE_DATA", "data"), file) for file in FILES[name])
-    return next((path for path in paths if path.exists()), name)
+    return next((path for path in map(data_path, FILES[name]) if path.exists()), name)
 
 
 @functools.cache
@@ -34,7 +39,7 @@ def read(name: str, split: str, size: int = 32, channels: int = 3) -> Images:
 @functools.cache
 def photographs() -> Images:
     """Caltech-101 and PACS but for its sketches, without their labels."""
-    root = Path(os.environ.get("FASTLIFE_DATA", "data"), "photos")
+    root = data_path("photos")
     folders = (root / name for name in ("caltech101", "pacs/photo", "pacs/art_painting", "pacs/cartoon"))
     return Reader().read([folder / split for folder in folders for split in ("test", "train")])
 
@@ -46,6 +51,7 @@ class Trial:
     method: str | None = None
     seed: int = 0
     steps: int | None = None
+    minutes: float | None = None
     device: str = "cpu"
     validate: bool = False
     brief: bool = False  # the protocol's quick form

@@ -7,14 +7,12 @@ import numpy as np
 import torch
 
 import fastlife
-from bench.protocols.common import Trial, accuracy, generated, read
+from bench.protocols.common import EXTRACTOR, Trial, accuracy, generated, read
 from fastlife import ops
 from fastlife.data import Images, Reader, scenarios
 from fastlife.data.images import join
 from fastlife.evaluation import interpolation_error
 from fastlife.features import extractors
-
-EXTRACTOR = "resnet18@64"
 
 
 def _mse(learner, images: Images, output: torch.Tensor) -> float:

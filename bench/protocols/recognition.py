@@ -1,28 +1,20 @@
 """Recognition on a frozen backbone, beside other heads on the same features. Accuracies are percentages."""
 
-import os
 import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from bench.protocols.common import Trial, accuracy
+from bench.protocols.common import PACS_DOMAINS, Trial, accuracy, data_path
 from bench.ranpac import RanPac
 from fastlife.data import Images, scenarios
 from fastlife.data.images import join
 from fastlife.evaluation import evaluate
 from fastlife_export import Runtime
 from fastlife_export.inputs import folder_images
-
-DOMAINS = "art_painting", "cartoon", "photo", "sketch"
-
-
-def _folder(name: str) -> Path:
-    return Path(os.environ.get("FASTLIFE_DATA", "data"), name)
 
 
 def _learner(trial: Trial):
@@ -33,7 +25,7 @@ def _embedded(trial: Trial, name: str) -> list[Images]:
     """The training and the test split. With `brief`, the backbone runs in bfloat16."""
     reading = _learner(trial).reading
     with torch.autocast(torch.device(trial.device).type, torch.bfloat16, trial.brief):
-        return [join(reading.batches(_folder(name), True, split), name) for split in ("train", "test")]
+        return [join(reading.batches(data_path(name), True, split), name) for split in ("train", "test")]
 
 
 def _taught(trial: Trial, tasks: list[Images]):
@@ -127,7 +119,7 @@ def _taught_without_labels(trial: Trial, images: Images):
 
 def pacs(trial: Trial) -> dict:
     """PACS's four domains in turn."""
-    trains, tests = zip(*(_embedded(trial, f"photos/pacs/{domain}") for domain in DOMAINS), strict=True)
+    trains, tests = zip(*(_embedded(trial, f"photos/pacs/{domain}") for domain in PACS_DOMAINS), strict=True)
     learner = _taught(trial, trains)
     blanks = np.stack([np.full((64, 64, 3), value, np.uint8) for value in (0, 128, 255)])
     return _compared(learner, join(trains), join(tests)) | {
@@ -143,7 +135,7 @@ def cifar100(trial: Trial) -> dict:
 
 def exported(trial: Trial) -> dict:
     """Caltech-101 through the runtime, in float32 and int8."""
-    learner, source, result = _learner(trial), _folder("photos/caltech101"), {}
+    learner, source, result = _learner(trial), data_path("photos/caltech101"), {}
     learner.learn(source, True)
     truth = [file.parent.name for file in folder_images(source)]
     for kind in "float32", "int8":
