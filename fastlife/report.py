@@ -87,7 +87,7 @@ def _time(axes: Axes, state: State) -> None:
 def _samples(state: State, expert: int) -> dict[str, Any]:
     """A row for each of the expert's labels, or one for all its images."""
     memory, labels = state.memories[expert], sampling.drawable_labels(state, expert)
-    sources = [True, False] if memory.sampler() else [False]
+    sources = [True, False] if memory.is_expert else [False]
     rows = []
     for label in labels[:MOST_CLASSES] or [None]:  # type: ignore[list-item]
         images = [sampling.sample(state, COLUMNS // len(sources), expert, label, teacher, 0) for teacher in sources]
@@ -111,7 +111,7 @@ def render(state: State, title: str) -> str:
     values: dict[str, Any] = {"experts": [_samples(state, expert) for expert in state.memories.ids]}
     if state.parts.generative:
         values |= {draw.__name__[1:]: _chart(draw, state) for draw in (_scores, _replay_error, _latents, _time)}
-        values |= {"paths": _paths(state), "generates": next(iter(state.memories)).sampler() is not None}
+        values |= {"paths": _paths(state), "generates": state.memory_kind.is_expert}
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
         (resources.files("fastlife") / "report.html").read_text(encoding="utf-8")
     )

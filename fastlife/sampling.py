@@ -60,7 +60,7 @@ def sample(
     with evaluating(), draws.seeded(state.device, draws.fresh_seed() if seed is None else seed):
         if not teacher:
             return decode(state, prior.sample(count, probabilities)[0])
-        source = replay.of(weights) if replay.memories[0].sampler() else None
+        source = replay.of(weights) if state.memory_kind.is_expert else None
         if source is None:
             raise InputError(f"the experts of {state.config.method} generate nothing; sample the student")
         return torch.cat([source(len(part)).images.cpu() for part in torch.arange(count).split(256)]).contiguous()

@@ -151,7 +151,9 @@ def test_other_layers_run_in_pytorch_between_the_kernels(layer):
 def test_penalty_refusals():
     critic, images = nn.Sequential(nn.Flatten(), nn.Linear(16, 1)), torch.rand(4, 1, 4, 4)
     for message, call in {
-        "batch norm, which in training couples": lambda: ops.wgan_gp_loss(nn.Sequential(nn.BatchNorm2d(1), critic), images, images),
+        "batch norm, which in training couples": lambda: ops.wgan_gp_loss(
+            nn.Sequential(nn.BatchNorm2d(1), critic), images, images
+        ),
         "one shape": lambda: ops.wgan_gp_loss(critic, images, images[:3]),
         "one share": lambda: ops.wgan_gp_loss(critic, images, images, torch.rand(3)),
         "one score": lambda: ops.wgan_gp_loss(nn.Sequential(nn.Flatten(), nn.Linear(16, 2)), images, images),

@@ -29,7 +29,7 @@ def _clusters(state: State) -> list[Cluster]:
 
 def _is_divisible(state: State, memory: Memory) -> bool:
     """Whether it can replay some of its clusters without the others."""
-    told_the_cluster = state.config.of(ExpertSettings).conditional or not memory.sampler()
+    told_the_cluster = state.config.of(ExpertSettings).conditional or not memory.is_expert
     return told_the_cluster and not memory.contents.translator and not state.config.of(VaeSettings).shared_trunk
 
 
@@ -63,7 +63,7 @@ def _relearn(state: State, memory: Memory, steps: int | None, trainer: Trainer) 
     """If it is an expert, a new one takes its place, and learns the replay of its remaining clusters."""
     replay, contents = state.replay(), memory.contents
     contents.renew_codes(state.config.of(ExpertSettings).conditional)
-    if not memory.sampler():
+    if not memory.is_expert:
         return
     fresh = state.memories.put_empty(contents.id)
     fresh.contents, contents.solver, contents.optimiser_states = contents, None, {}
@@ -72,7 +72,7 @@ def _relearn(state: State, memory: Memory, steps: int | None, trainer: Trainer) 
     steps = steps or trainer.settings.steps_for(sum(domain.images for domain in contents.domains))
     rehearsal = Rehearsal.of_replay(state.config, replay, state.table(), weights, steps)
     with evaluating():
-        fresh.start_at(rehearsal.for_expert(fresh)().images.mean((0, 2, 3)))
+        fresh.start_at(rehearsal.for_expert(fresh)().images)
     retrain(state, fresh, rehearsal, f"expert {contents.id}", trainer)
 
 

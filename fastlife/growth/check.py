@@ -92,7 +92,7 @@ class Check:
         for domain in self.domains.values():
             memory = self.memories.holder(domain)
             source = self.replay.of(table.weights(withheld=True) * (table.domain == domain.id))
-            if source is None or memory.sampler() is None:
+            if source is None or not memory.is_expert:
                 raise InputError(f"the rule {self.name} needs experts that generate; use the rule frechet")
             with distributed.alone():
                 batches = tensors(self.pixels, self.device)

@@ -75,16 +75,18 @@ class Expert(Trainable, Memory):
     """A kind of expert adds its other networks, and the objective that trains them."""
 
     generates: ClassVar[bool] = True
+    is_expert: ClassVar[bool] = True
 
     def __init__(self, contents: Contents, config: Config, networks: Networks, first: Memory | None) -> None:
         super().__init__(networks.backend)
         self.contents, self.expert_settings = contents, config.of(ExpertSettings)
         self.generator = networks.generator(self.expert_settings.width, self.expert_settings.expert_latent, CODE)
 
-    def start_at(self, colour: Tensor) -> None:
-        self.generator.start_at(colour)
+    def start_at(self, images: Tensor) -> None:
+        self.generator.start_at(images)
 
     def sampler(self) -> Network:
+        """From `generator_input` with standard normal noise to images."""
         return self.generator
 
     @classmethod

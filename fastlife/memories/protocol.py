@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastlife.config import Config, NoSettings
 from fastlife.memories.contents import Contents
-from fastlife.nn import Network, Networks
+from fastlife.nn import Networks
 from fastlife.replay.batches import Batches
 from fastlife.replay.sources import Source
 from fastlife.replay.table import Batch, Table
@@ -20,6 +20,7 @@ class Memory(Protocol):
 
     Settings: ClassVar[type] = NoSettings
     generates: ClassVar[bool] = False  # whether it can draw a task's images as soon as it has learnt them
+    is_expert: ClassVar[bool] = False  # whether it draws them with a generator of its own
     replays_prior: ClassVar[bool] = False  # whether it draws from the student's prior, which must then stay as it is
     contents: Contents
 
@@ -31,8 +32,8 @@ class Memory(Protocol):
         """How many to divide a task's new labels into. With 0, each label is one, and has no centre."""
         return 0
 
-    def start_at(self, colour: Tensor) -> None:
-        """Called before its first task, with the images' mean for each channel."""
+    def start_at(self, images: Tensor) -> None:
+        """Called before its first task, with a few hundred of the images that it is about to train on."""
         return None
 
     def objective(self, batches: Batches) -> Objective | None:
@@ -40,10 +41,6 @@ class Memory(Protocol):
 
     def freeze(self, examples: Sequence[Batch], table: Table) -> None:
         """Called after training, with batches like those that it trained on."""
-        return None
-
-    def sampler(self) -> Network | None:
-        """An expert's generator: from `generator_input` with standard normal noise to images."""
         return None
 
     @classmethod

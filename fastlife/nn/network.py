@@ -40,15 +40,15 @@ class Network(nn.Module):
         layer.out_features = len(sources)
 
     @torch.no_grad()
-    def start_at(self, colour: Tensor) -> None:
-        """Starting from grey, a decoder overshoots towards bright or dark images, and its sigmoid saturates.
+    def start_at(self, images: Tensor) -> None:
+        """At the images' mean colour. From grey, a decoder overshoots towards it, and its sigmoid saturates.
 
         The user's own module keeps the weights that it came with.
         """
         if self.users:
             return
         last = [layer for layer in self.modules() if list(layer.parameters(recurse=False))][-1]
-        bias = getattr(last, "bias", None)
+        bias, colour = getattr(last, "bias", None), images.mean((0, 2, 3))
         if bias is not None and len(bias) % len(colour) == 0:
             bias.copy_(colour.logit(0.02).repeat(len(bias) // len(colour)))
 

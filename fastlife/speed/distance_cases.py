@@ -10,6 +10,7 @@ from fastlife import ops
 from fastlife.devices import CPU
 from fastlife.features import extractors
 from fastlife.growth.calibration import CAUTION, FEW, Sample
+from fastlife.memories.experts import Expert
 from fastlife.nn import bank, pretrained
 from fastlife.speed import stock
 from fastlife.speed.steps import taught
@@ -113,7 +114,7 @@ def generated_check(experts: int = 8, images: int = 1000, device: torch.device =
     learner, new = taught(experts, images, device, **settings)
     c, features = learner.config, learner.config.parts["features"]
     own, function = learner.state.extractors[features], _stock_extractor(features, device)
-    samplers = [sampler for memory in learner.state.memories if (sampler := memory.sampler())]
+    samplers = [memory.sampler() for memory in learner.state.memories if isinstance(memory, Expert)]
     inputs = torch.randn(images, samplers[0].get_parameter("layers.0.weight").shape[1], device=device).split(256)
     generators, together = (
         [stock.in_layout(sampler.layers, torch.channels_last) for sampler in samplers],

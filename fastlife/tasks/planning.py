@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastlife.data.tensors import to_tensor
 from fastlife.memories.contents import Domain
 from fastlife.replay.sources import Stored
 from fastlife.replay.table import UNLABELLED, Table
@@ -57,11 +58,10 @@ def _task_weights(table: Table, domain: Domain, shares: Tensor, images: int) -> 
 def _start_networks(state: State, domain: Domain, data: Data) -> None:
     if not domain.images:
         indices = data.shown.for_generators
-        some = data.shown.pixels[indices[:: 1 + len(indices) // 256].numpy()]
-        colour = torch.from_numpy(some.mean((0, 1, 2))) / 255
-        state.memories.holder(domain).start_at(colour)
+        some = to_tensor(data.shown.pixels[indices[:: 1 + len(indices) // 256].numpy()], state.device)
+        state.memories.holder(domain).start_at(some)
         if not state.tasks:
-            state.student.decoder.start_at(colour)
+            state.student.decoder.start_at(some)
         if state.config.of(TrainingSettings).schedule:
             # A new domain's gradients are far larger than Adam's moments expect, and its steps would wreck the student.
             kept = state.student.optimiser_states

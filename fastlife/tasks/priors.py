@@ -32,7 +32,7 @@ def examples(state: State, batches: Batches) -> list[Batch]:
 def fit_echo(state: State, expert: Memory, drawn: list[Batch], table: Table, breadth: float = BREADTH) -> None:
     """A decoder that reads a condition has no echo."""
     student, contents = state.student, expert.contents
-    if not state.config.of(ExpertSettings).echo or isinstance(student, ConditionalAutoencoder) or not expert.sampler():
+    if not state.config.of(ExpertSettings).echo or isinstance(student, ConditionalAutoencoder) or not expert.is_expert:
         return
     position_of_row = torch.zeros(len(table), dtype=torch.int64)
     position_of_row[table.rows(torch.tensor([c.id for c in contents.clusters]))] = torch.arange(len(contents.clusters))
@@ -45,7 +45,7 @@ def fit_echo(state: State, expert: Memory, drawn: list[Batch], table: Table, bre
 
 def freeze(state: State, expert: Memory, batches: Batches) -> None:
     """Ends the expert's training on these batches."""
-    if batches and expert.sampler():
+    if batches and expert.is_expert:
         with evaluating():
             drawn = examples(state, batches)
             expert.freeze(drawn, batches.table)

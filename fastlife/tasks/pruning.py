@@ -50,7 +50,7 @@ def keep_only(state: State, ids: list[int]) -> None:
 def prune(state: State, spared: Memory, steps: int | None, trainer: Trainer) -> None:
     """Algorithm 8. Experts that translate are spared too, since pairs cannot be replayed."""
     settings = state.config.of(PruningSettings)
-    while len(state.memories) > settings.max_experts and spared.sampler():
+    while len(state.memories) > settings.max_experts and spared.is_expert:
         frozen = [memory for memory in state.memories if memory is not spared and not memory.contents.translator]
         if len(frozen) < 2:
             return

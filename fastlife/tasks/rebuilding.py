@@ -39,7 +39,7 @@ def rebuild_student(state: State, steps: int | None, trainer: Trainer) -> None:
         student.retire(expert)
     batches = rehearsal.for_student()
     with evaluating():
-        student.decoder.start_at(batches().images.mean((0, 2, 3)))
+        student.decoder.start_at(batches().images)
     trainer.fit("student", student.objective(batches))
     rehearsal.steps = min(steps, settings.max_steps)
     trainer.fit("classifier", classifier_objective(state, rehearsal))
