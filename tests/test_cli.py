@@ -201,8 +201,10 @@ def test_bench(cli):
     rows = cli("bench", "--experts", 2, "--images", 40, "--dimensions", 8, "--width", 4, "--batch", 8, "--json")["rows"]
     assert [row["case"].split()[0] for row in rows] == [
         "expansion",
+        "expansion",
         "D-TS",
         "critic",
+        "U-Net",
         "multi-expert",
         "Fréchet",
         "nearest",
