@@ -17,6 +17,7 @@ from fastlife.speed import stock
 from fastlife.training.adam import BETAS
 from fastlife.training.graphs import in_parallel
 from fastlife.training.objective import Losses
+from fastlife.training.vae import Posterior
 
 
 class TrainingStep:
@@ -85,7 +86,7 @@ class TrainingStep:
 
     def _student_loss(self, images: Tensor, experts: Tensor, noise: Tensor) -> Tensor:
         s = self.student
-        mean, log_variance = s.encoder.layers(images).float().chunk(2, 1)
+        mean, log_variance = Posterior.of(s.encoder.layers(images).float())
         z = mean + (0.5 * log_variance).exp() * noise
         divergence = 0.5 * ((mean - s.centres[experts]).square() + log_variance.exp() - 1 - log_variance).sum()
         error = F.mse_loss(s.decoder.layers(z).float(), images, reduction="sum")
