@@ -4,9 +4,6 @@ import contextlib
 import difflib
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 class InputError(ValueError):
@@ -24,7 +21,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     return InputError(f"unknown {kind} {name!r}; {cure}")
 
 
-def look_up(table: Mapping[str, T], kind: str, name: str) -> T:
+def look_up[T](table: Mapping[str, T], kind: str, name: str) -> T:
     if name not in table:
         raise unknown(kind, name, table)
     return table[name]

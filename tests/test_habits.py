@@ -52,7 +52,7 @@ def test_classes_are_counted_marked_and_compared():
 def test_recall_and_precision_are_scikit_learns():
     learner, test = recogniser(scenarios.embedded()[:500]), scenarios.embedded("test")
     result, guesses = evaluate(learner, test), learner.predict(test)
-    precision, recall, _, count = precision_recall_fscore_support(test.labels, guesses)
+    precision, recall, _, count = precision_recall_fscore_support(test.labels, guesses, average=None)
     found = [[own[key] for own in result["classes"].values()] for key in ("precision", "recall", "count")]
     np.testing.assert_allclose(found, [precision, recall, count])
     worst = result["confusions"][0]

@@ -1,7 +1,7 @@
 """From deep values to 8 bits. A 16-bit file does not say how many of its bits the camera filled."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -51,10 +51,7 @@ class Measured(Protocol):
     def __len__(self) -> int: ...
 
 
-Part = TypeVar("Part", bound=Measured)
-
-
-def of_known_depth(parts: Iterable[Part], name: str) -> Iterator[Part]:
+def of_known_depth[Part: Measured](parts: Iterable[Part], name: str) -> Iterator[Part]:
     """Holds dim parts back until a bright value shows that the source fills its 16 bits. One dark frame is no fault."""
     held: list[Part] = []
     count = 0

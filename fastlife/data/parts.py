@@ -222,7 +222,7 @@ class Opener:
 
     def _stream(self, items: Iterator[Item], length: int) -> Iterator[Part]:
         """A stream may be live, so it is not read ahead."""
-        while group := list(itertools.islice(items, length)):
+        for group in itertools.batched(items, length):
             batch = read_pictures([item.x for item in group], self.form)
             yield from _parts([batch], self._item_labels([item.y for item in group]))
 

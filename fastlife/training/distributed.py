@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,7 +11,6 @@ from torch import Tensor
 from fastlife.errors import InputError
 from fastlife.training.launch import is_launched
 
-T = TypeVar("T")
 _alone = contextvars.ContextVar("alone", default=False)
 
 
@@ -72,7 +70,7 @@ def average(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every rank's value, in the order of the ranks."""
     values = [value] * world()
     if world() > 1:
@@ -80,7 +78,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def agreed(value: T) -> T:
+def agreed[T](value: T) -> T:
     """The first rank's value."""
     return gather(value)[0]
 
