@@ -52,7 +52,9 @@ gpu.gram(torch.zeros(200, 2048), shift=torch.zeros(2048).double())
 gpu.gram(torch.zeros(2048, 200).double(), torch.zeros(2048, 200).double())
 
 for source, options in launches.values():
-    compiled = triton.compile(source, target=GPUTarget("cuda", int(sys.argv[1]), 32), options=options)
+    compiled = triton.compile(
+        source, target=GPUTarget("cuda", int(sys.argv[1]), 32), options=options | {"enable_fp_fusion": True}
+    )
     assert compiled.asm["cubin"]
     assert compiled.metadata.shared <= 99 * 1024, source.constants  # the least that any supported GPU has
     print(source.name)

@@ -26,7 +26,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) 
     if any(isinstance(a, Tensor) and a.numel() > MAX_ELEMENTS for a in arguments):
         raise ValueError("a tensor has over 2**31 elements; use smaller batches")
     with torch.cuda.device(arguments[0].get_device()):
-        kernel[grid](*arguments, **options)
+        kernel[grid](*arguments, enable_fp_fusion=True, **options)
 
 
 def _half(*tensors: Tensor) -> bool:

@@ -241,8 +241,8 @@ def gram(
         b += DEPTH * b_row
     keep = (i < m)[:, None] & (j < n)[None, :]
     tl.store(out + i[:, None] * n + j[None, :], total, keep)
-    if SYMMETRIC:
-        tl.store(out + j[None, :] * n + i[:, None], total, keep & (p != q))
+    if SYMMETRIC and p != q:
+        tl.store(out + j[None, :] * n + i[:, None], total, keep)
 
 
 @triton.jit
