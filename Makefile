@@ -14,7 +14,7 @@ demo: $(READY)
 	$(BIN)/fastlife demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup
 
 lint: $(READY)
 	$(BIN)/ruff check .

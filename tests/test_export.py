@@ -15,7 +15,7 @@ from helpers import METHODS, python, tasks, taught, tiny
 
 PAPER = {"preset": "paper", "features": "pixels", "check_images": 16, "width": 2, "student_width": 2}
 CASES = [(method, settings) for method in METHODS for settings in ({}, PAPER)]
-CASES += [("dts", {"size": 64, "channels": 1, "labels": False}), ("reservoir", {"size": 128})]
+CASES += [("dts", {"size": 64, "channels": 1, "labels": False}), ("gmm", {"size": 128}), ("reservoir", {})]
 
 
 @pytest.mark.parametrize(("method", "settings"), CASES, ids=str)
