@@ -30,6 +30,7 @@ class Adam:
 
     From `start` to `finish`, its networks are in training mode and their parameters live in its buffer.
     With `sharing`, it is a second optimiser of the parameters of that one, with moments of its own.
+    With `among`, it moves only those of the networks' parameters.
     """
 
     def __init__(
@@ -40,13 +41,14 @@ class Adam:
         rate: float,
         betas: tuple[float, float] = BETAS,
         sharing: "Adam | None" = None,
+        among: Iterable[Tensor] | None = None,
     ) -> None:
         self.owner, self.name, self.networks = owner, name, nn.ModuleList(networks)
         self.rate, self.betas, self.sharing = rate, betas, sharing
-        trained = {p for p in self.networks.parameters() if p.requires_grad}
+        trained = {p for p in (self.networks.parameters() if among is None else among) if p.requires_grad}
         named = {key: p for key, p in owner.named_parameters() if p in trained}
-        # Odd sizes go last, so that the large tensors stay aligned.
-        self.keys = sorted(named, key=lambda key: named[key].numel() % 16 != 0)
+        # Odd sizes go last, so that the large tensors stay aligned. Equal shapes lie together.
+        self.keys = sorted(named, key=lambda key: (named[key].numel() % 16 != 0, named[key].shape))
         self.parameters = [named[key] for key in self.keys]
         self.orders = [_memory_order(p) for p in self.parameters]
 
