@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,6 @@ from fastlife.ops.layers import Layer, NotPlain
 from fastlife.ops.recorder import Recorder
 
 Inputs = Tensor | Sequence[Any]  # a batch, or a batch and the module's further arguments
-Result = TypeVar("Result")
 _undeferrable: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -46,13 +45,14 @@ class Survey:
             self.hooked, parts = True, [part for part in parts if not isinstance(part, LazyModuleMixin)]
         self.standard = all(home.startswith(("torch.nn.", "fastlife.nn.")) for home in homes)
         self.standard &= not any(part._forward_pre_hooks for part in parts)
+        self.own = self.standard and type(module).__module__.startswith("fastlife.nn.")  # whose code has no branches
         self.buffers = [own for part in parts if part.training for own in part._buffers.values() if own is not None]
 
     def backend(self, asked: str, x: Tensor) -> str:
         return backends.choose(asked, x, obstacle="the module is compiled" if self.compiled else None)
 
 
-def watched(
+def watched[Result](
     module: nn.Module,
     survey: Survey,
     inputs: Inputs,
@@ -81,7 +81,7 @@ def watched(
 
 
 def note_capture(survey: Survey, recorder: Recorder) -> None:
-    if not (survey.standard and recorder.only_layers):
+    if not (survey.own or (survey.standard and recorder.only_layers)):
         backends.note_fallback("the module runs code of its own, which a CUDA graph would not repeat")
 
 
