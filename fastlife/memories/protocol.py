@@ -43,6 +43,10 @@ class Memory(Protocol):
         """Called after training, with batches like those that it trained on."""
         return None
 
+    def drop_pool(self) -> None:
+        """Called after training, and at the end of every change, so that no later one depends on what was drawn."""
+        return None
+
     @classmethod
     def replay(cls, memories: Sequence["Memory"], weights: Tensor, table: Table, student: Student) -> Source | None:
         """Draws the table's rows by weight. `memories` are those of this kind that hold any of that weight."""

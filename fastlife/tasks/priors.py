@@ -12,6 +12,7 @@ from fastlife.memories.echo import BREADTH, Echo
 from fastlife.memories.experts import ExpertSettings
 from fastlife.privacy import memorisation
 from fastlife.replay.batches import Batches
+from fastlife.replay.pools import Slow
 from fastlife.replay.sources import Source, Stored
 from fastlife.replay.table import Batch, Table
 from fastlife.state import State, evaluating
@@ -23,10 +24,14 @@ from fastlife.training.trainer import Log
 from fastlife.training.vae import reconstruction_error
 
 PRIOR_IMAGES, FEWEST_A_LABEL = 2048, 8
+POOLED_REPEATS = 2  # how often one image of a pool may serve, on average
 
 
 def examples(state: State, batches: Batches) -> list[Batch]:
-    return [batches() for _ in range(max(1, 2 * PRIOR_IMAGES * 32 // state.config.size // batches.size))]
+    """Drawn as in training, and regrouped into batches of the size that suits inference."""
+    side = state.config.size
+    images, rows = zip(*(batches() for _ in range(max(1, 2 * PRIOR_IMAGES * 32 // side // batches.size))), strict=True)
+    return list(map(Batch, torch.cat(images).split(batch_size(side)), torch.cat(rows).split(batch_size(side))))
 
 
 def fit_echo(state: State, expert: Memory, drawn: list[Batch], table: Table, breadth: float = BREADTH) -> None:
@@ -48,6 +53,7 @@ def freeze(state: State, expert: Memory, batches: Batches) -> None:
     if batches and expert.is_expert:
         with evaluating():
             drawn = examples(state, batches)
+            expert.drop_pool()
             expert.freeze(drawn, batches.table)
             fit_echo(state, expert, drawn, batches.table)
 
@@ -59,6 +65,8 @@ def covering(
     groups, found = table.groups(), torch.zeros(len(table), dtype=torch.int64)
     while weights.any() and (source := source_of(weights)):
         before = found
+        if isinstance(source, Slow):
+            source = source.pooled(count // POOLED_REPEATS)
         for part in torch.arange(count).split(batch_size(side)):
             batch = source(len(part))
             found = (found + groups[batch.rows.cpu()].bincount(minlength=len(table))).clamp(max=FEWEST_A_LABEL)

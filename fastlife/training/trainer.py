@@ -53,15 +53,24 @@ class Trainer:
     report_every: int = 25
 
     def fit(self, name: str, *objectives: Objective | None, schedule: str = "decay") -> None:
-        """Trains the objectives side by side. Those that have nothing to train on are left out."""
+        """Trains the objectives side by side. Those that have nothing to train on are left out.
+
+        If the first makes more or fewer updates than the others, it trains before them. A name such as "teacher and
+        student" is then divided between the two jobs.
+        """
         present = [objective for objective in objectives if objective and objective.feed]
-        if not present:
-            return
+        if len(present) > 1 and present[0].effort != present[1].effort:
+            self._fit(name.split(" and ")[0], [present.pop(0)], schedule)
+            name = name.split(" and ")[-1]
+        if present:
+            self._fit(name, present, schedule)
+
+    def _fit(self, name: str, objectives: list[Objective], schedule: str) -> None:
         key, kind = (*self.key, name), schedule if self.settings.schedule else "constant"
-        job = Job(present, kind, key, self.device, self.settings.bfloat16)
+        job = Job(objectives, kind, key, self.device, self.settings.bfloat16)
         with self.log.timing(name), contextlib.closing(job):
             self.run(name, job)
-        self.log.record["steps"] = self.log.record["steps"] or present[0].feed.steps
+        self.log.record["steps"] = self.log.record["steps"] or objectives[0].feed.steps
         draws.reseed(self.device, key)  # so that what follows is the same after a resumed job
 
     def run(self, name: str, job: Job) -> None:

@@ -1,0 +1,85 @@
+"""Replay from generators that are too slow for a training step. Their images are drawn once, and used many times."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from fastlife.data.tensors import to_pixels
+from fastlife.replay.sources import Pixels, WeightedRows
+from fastlife.replay.table import Batch, Table
+from fastlife.training import distributed
+
+CPU_BATCH, GPU_BATCH = 64, 1024
+
+
+class Pool:
+    """One generator's images, by cluster id. No run saves them."""
+
+    def __init__(self, draw: Callable[[Tensor], Tensor]) -> None:
+        """draw(codes) gives an image for each."""
+        self.draw = draw
+        self.pixels: dict[int, Tensor] = {}
+
+    def fresh(self, rows: Tensor, table: Table) -> Tensor:
+        """New images, which the pool does not keep."""
+        batch = GPU_BATCH if table.device.type == "cuda" else CPU_BATCH
+        with torch.no_grad(), distributed.alone():
+            return torch.cat([self.draw(codes) for codes in table.code_of(rows).split(batch)])
+
+    def at_least(self, counts: Tensor, table: Table) -> list[Tensor]:
+        """The pixels of each row that has a count, after drawing those that are missing."""
+        ids = table.id.tolist()
+        missing = (counts - torch.tensor([len(self.pixels.get(id, ())) for id in ids])).clamp(min=0)
+        if missing.any():
+            rows = torch.arange(len(table)).repeat_interleave(missing).to(table.device)
+            drawn = torch.from_numpy(to_pixels(self.fresh(rows, table)))
+            for id, own in zip(ids, drawn.split(missing.tolist()), strict=True):
+                self.pixels[id] = torch.cat([self.pixels.get(id, own[:0]), own])
+        return [self.pixels[id] for id in table.id[counts > 0].tolist()]
+
+    def clear(self) -> None:
+        self.pixels = {}
+
+
+class Pooled:
+    """Draws rows by weight, and for each one of its images."""
+
+    def __init__(self, pixels: Pixels, rows: Tensor, weights: Tensor) -> None:
+        """`rows` has each image's."""
+        self.pixels, self.rows = pixels, rows.to(pixels.device)
+        self.choose = WeightedRows((weights / rows.bincount(minlength=len(weights)))[rows], 1, pixels.device)
+
+    @property
+    def capturable(self) -> bool:
+        return self.pixels.on_device
+
+    def __call__(self, count: int) -> Batch:
+        chosen = self.choose(count)
+        return Batch(self.pixels[chosen], self.rows[chosen])
+
+
+class Slow:
+    """Calling it draws new images. Training draws from `pooled` instead."""
+
+    capturable = False
+
+    def __init__(self, pools: Mapping[int, Pool], weights: Tensor, table: Table) -> None:
+        """`pools` are by expert id."""
+        self.pools, self.weights, self.table = pools, weights, table
+
+    def __call__(self, count: int) -> Batch:
+        rows = WeightedRows(self.weights, 1, self.table.device)(count)
+        experts = self.table.expert_of(rows)
+        parts = [self.pools[id].fresh(rows[experts == id], self.table) for id in experts.unique().tolist()]
+        return Batch(torch.cat(parts)[experts.argsort(stable=True).argsort()], rows)
+
+    def pooled(self, count: int) -> Pooled:
+        """Of at least `count` images, with some for every row that has weight."""
+        counts, pixels, rows = (count * self.weights / self.weights.sum()).ceil().long(), [], []
+        for id, pool in self.pools.items():
+            own = counts * (self.table.expert == id)
+            held = pool.at_least(own, self.table)
+            pixels += held
+            rows.append(own.nonzero()[:, 0].repeat_interleave(torch.tensor([len(part) for part in held])))
+        return Pooled(Pixels(torch.cat(pixels), self.table.device), torch.cat(rows), self.weights)
