@@ -138,6 +138,9 @@ class Runtime:
         if not weights.any():
             raise InputError(f"the label {label!r} has not been learnt, or was withheld")
         chosen = random.choice(len(weights), count, p=weights / weights.sum())
-        mean, factor, noise = (unpack(prior[key])[chosen] for key in ("mean", "factor", "noise"))
-        spread = (factor @ random.standard_normal((count, factor.shape[2], 1)))[..., 0]
-        return self.decode(mean + spread + noise * random.standard_normal(mean.shape))
+        means, factors, noises = (unpack(prior[key]) for key in ("mean", "factor", "noise"))
+        latents = means[chosen] + noises[chosen] * random.standard_normal((count, means.shape[1]))
+        for component in np.unique(chosen):
+            rows = chosen == component
+            latents[rows] += random.standard_normal((rows.sum(), factors.shape[2])) @ factors[component].T
+        return self.decode(latents)

@@ -24,8 +24,9 @@ class AutoencoderSettings:
     student_width: int = number(32, 2, 512)
     latent: int = number(64, 1, 1024)
     kl_weight: float = number(0.1, 0, 1e4)
-    likelihood: str = choice("gaussian", "bernoulli")
+    likelihood: str = choice("gaussian", "spectral", "bernoulli")
     prior: str = choice("bounded", "index", "zero")
+    prior_rank: int = number(16, 1, 1024)
     disentangle: bool = False
 
 
@@ -45,7 +46,7 @@ class Autoencoder(Trainable):
         self.decoder = networks.decoder(s.student_width, s.latent, condition)
         self.expert_head = networks.wrapped(nn.Linear(s.latent, 1))  # q(e | z)
         self.classifier: Network | None = None
-        self.prior = Prior()
+        self.prior = Prior(s.prior_rank)
         self.register_buffer("centres", torch.empty(0, s.latent))
 
     @property
@@ -103,7 +104,10 @@ class Autoencoder(Trainable):
         error = reconstruction_error(output, images, self.settings.likelihood)
         divergence = posterior.divergence(None if self.settings.prior == "zero" else self.centres[expert])
         regulariser = WeightedDivergence(self.settings.kl_weight) if progress is None else self.regulariser
-        return Fit(inference_loss + regulariser(error, divergence, progress), error, output)
+        loss = inference_loss + regulariser(error, divergence, progress)
+        if self.settings.likelihood == "spectral":  # its own scale would mean nothing in a report
+            error = reconstruction_error(output.detach(), images)
+        return Fit(loss, error, output)
 
     def optimiser(self, *others: Network) -> Adam:
         return Adam(self, "student", [self.encoder, self.decoder, self.expert_head, *others], self.learning_rate)

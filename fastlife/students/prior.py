@@ -8,7 +8,7 @@ from fastlife.nn import pad_to
 from fastlife.nn.gaussian import Gaussian
 from fastlife.replay.table import Table
 
-COMPONENTS, RANK = 16, 16  # components an expert
+COMPONENTS = 16  # an expert
 
 
 class Prior(nn.Module):
@@ -20,10 +20,11 @@ class Prior(nn.Module):
     factor: Tensor
     noise: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, rank: int) -> None:
         super().__init__()
+        self.rank = rank
         self.register_buffer("cluster", torch.empty(0, dtype=torch.int64))
-        for name, shape in {"share": (0,), "mean": (0, 0), "factor": (0, 0, RANK), "noise": (0, 0)}.items():
+        for name, shape in {"share": (0,), "mean": (0, 0), "factor": (0, 0, rank), "noise": (0, 0)}.items():
             self.register_buffer(name, torch.empty(shape))
 
     def fit(self, latents: Tensor, rows: Tensor, table: Table) -> None:
@@ -35,7 +36,7 @@ class Prior(nn.Module):
             component = nearest(own, kmeans(own, max(2, COMPONENTS // len(present))))
             for members in (own[component == number] for number in component.unique()):
                 gaussian, share = Gaussian.fit(members), torch.tensor(len(members) / len(own))
-                fitted.append((cluster, share, gaussian.means[0].float(), *gaussian.low_rank(RANK)))
+                fitted.append((cluster, share, gaussian.means[0].float(), *gaussian.low_rank(self.rank)))
         self.widen(latents.shape[1])
         self.keep(table.id[~torch.isin(table.id, present)])
         for (name, old), new in zip(list(self.named_buffers()), zip(*fitted, strict=True), strict=True):
@@ -50,7 +51,7 @@ class Prior(nn.Module):
     def widen(self, width: int) -> None:
         """The latent has grown. The old components are zero in its new part."""
         self.mean, self.noise = (pad_to(old, (len(old), width)) for old in (self.mean, self.noise))
-        self.factor = pad_to(self.factor, (len(self.factor), width, RANK))
+        self.factor = pad_to(self.factor, (len(self.factor), width, self.rank))
 
     def probabilities(self, weights: Tensor, table: Table) -> Tensor:
         """[components] on the CPU, not normalised, from the weight of each row of the table."""
@@ -71,5 +72,5 @@ class Prior(nn.Module):
         latents = self.mean[chosen] + self.noise[chosen] * torch.randn(count, self.mean.shape[1], device=chosen.device)
         for component in chosen.unique():
             rows = (chosen == component).nonzero()[:, 0]
-            latents[rows] += torch.randn(len(rows), RANK, device=chosen.device) @ self.factor[component].T
+            latents[rows] += torch.randn(len(rows), self.rank, device=chosen.device) @ self.factor[component].T
         return latents, self.cluster[chosen]

@@ -13,7 +13,7 @@ from fastlife.training.objective import Objective
 
 class Fit(NamedTuple):
     loss: Tensor  # [n]
-    error: Tensor  # [n] the reconstruction's part of it
+    error: Tensor  # [n] of the reconstruction
     output: Tensor
 
 
