@@ -68,6 +68,7 @@ def peak_megabytes() -> dict:
 def fifty_tasks() -> dict:
     """Each task gets a new expert. The last one has ten times the images."""
     learner, rows = fastlife.create("dts", device="cpu", backbone="none", rule="always", max_experts=64), {}
+    learner.state.config = learner.config.settled(photos=False)
     for task in range(1, 52):
         pixels = np.random.default_rng(task).integers(0, 256, (10_000 if task == 51 else 1000, 32, 32), np.uint8)
         if task not in (2, 50, 51):

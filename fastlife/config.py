@@ -6,11 +6,11 @@ import typing
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fastlife.errors import InputError, unknown
 
-T = TypeVar("T")
+FOR_PHOTOS = "for_photos"  # until a run has seen images: the settings that it will take if they are photographs
 
 
 def number(default: Any, low: float, high: float, adjustable: bool = False) -> Any:
@@ -62,7 +62,13 @@ class Config(RunSettings):
     def changed(self, **settings: Any) -> "Config":
         return self.from_flat(self.flat() | settings)
 
-    def of(self, kind: type[T]) -> T:
+    def settled(self, photos: bool) -> "Config":
+        """Once the kind of image is known."""
+        settings = self.flat()
+        for_photos = settings.pop(FOR_PHOTOS, {})
+        return self.from_flat(settings | for_photos if photos else settings)
+
+    def of[T](self, kind: type[T]) -> T:
         """One part's settings."""
         return kind(**{name: self.parts[name] for name in defaults(kind) if name in self.parts})
 

@@ -112,7 +112,7 @@ class Learner:
         request = learning.Request(steps, withhold, [*callbacks, *notebook.progress()], minutes=minutes)
         reading = Reading(self.state, self.skip_unreadable, request.callbacks)
         if METHODS[self.config.method].chunks and is_stream(images) and targets is None and run is None:
-            batches = reading.batches(reading.choose_backbone(images), labels)
+            batches = reading.batches(reading.settle(images), labels)
             return learning.learn_stream(self.state, batches, free_name(name or "stream", self.tasks), None, request)
         if run is None:
             return learning.learn_task(self.state, shared(reading.task(images, labels, targets, name)), request)
@@ -229,7 +229,7 @@ class Learner:
     def embed(self, images: Source) -> Tensor:
         """[n, d] the backbone's features."""
         if not self.state.parts.generative:
-            images = self.reading.choose_backbone(images)
+            images = self.reading.settle(images)
         if self.state.backbone is None:
             raise InputError("this learner has no backbone; use encode for the student's latents, or learn with one")
         return torch.cat([torch.as_tensor(batch.features) for batch in self.reading.batches(images, split="test")])

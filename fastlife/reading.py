@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastlife.config import FOR_PHOTOS
 from fastlife.data import Images, Reader
 from fastlife.data.images import join
 from fastlife.data.items import is_used_up
@@ -58,10 +59,10 @@ class Reading:
         for batch in self.reader(views=backbone is not None).batches(source, labels, split, optional):
             yield embedded(backbone, batch) if backbone else batch
 
-    def choose_backbone(self, source: Source) -> Source:
-        """Settles `auto` from the first task's first images. Returns the source, from its start."""
+    def settle(self, source: Source) -> Source:
+        """Chooses the settings that depend on the first task's first images. Returns the source, from its start."""
         state = self.state
-        if state.config.backbone != "auto":
+        if state.config.backbone != "auto" and FOR_PHOTOS not in state.config.parts:
             return source
         first = source
         if is_used_up(source):
@@ -71,11 +72,15 @@ class Reading:
         with _without_warnings():
             images = next(self.reader().batches(first))
         grey = bool((images.pixels == images.pixels[..., :1]).all())
-        small = images.side <= SMALL
-        state.use_backbone("none" if small and grey and state.parts.generative else "small")
-        if distributed.rank() == 0:
-            reason = ", as the images are small and grey" if state.backbone is None else ""
-            log.info("backbone: %s%s", state.config.backbone, reason)
+        simple = grey and images.side <= SMALL
+        if state.config.backbone == "auto":
+            state.use_backbone("none" if simple and state.parts.generative else "small")
+            if distributed.rank() == 0:
+                reason = ", as the images are small and grey" if state.backbone is None else ""
+                log.info("backbone: %s%s", state.config.backbone, reason)
+        if FOR_PHOTOS in state.config.parts:
+            state.config = state.config.settled(photos=not simple and not state.networks.given)
+            state.clear()  # which builds the student again
         return source
 
     def _shared_batches(self, source: Source, labels: Any) -> Iterator[tuple[Images, bool]]:
@@ -145,7 +150,7 @@ class Reading:
         """This rank's reading of a task. It needs no other rank, and `shared` completes it."""
         name = name or name_of(source)
         require_translation(self.state, targets is not None)
-        source = self.choose_backbone(source)
+        source = self.settle(source)
         if not self.state.parts.generative:
             return self._tallied(source, labels, name, checkpoint)
         if targets is None:

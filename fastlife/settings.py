@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fastlife.config import Config, RunSettings, adjustable, checked, defaults
+from fastlife.config import FOR_PHOTOS, Config, RunSettings, adjustable, checked, defaults
 from fastlife.errors import InputError, look_up
 from fastlife.growth.check import RuleSettings
 from fastlife.growth.pruning import PruningSettings
@@ -51,6 +51,8 @@ def configure(**options: Any) -> Config:
     if settings["student"] == "auto":
         conditional = settings["decoder_sees_expert"] or settings["decoder_sees_label"]
         settings["student"] = "conditional" if conditional else "autoencoder"
+    if method.for_photos and settings["conditional"] and settings["network"] == "conv":
+        settings[FOR_PHOTOS] = {name: value for name, value in method.for_photos.items() if name not in options}
     if settings["backbone"] == "auto" and (
         settings["preset"] == "paper" or settings["decoder_sees_label"] or not method.takes_backbone
     ):

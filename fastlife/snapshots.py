@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastlife.config import FOR_PHOTOS
 from fastlife.errors import InputError
 from fastlife.memories.echo import Echo
 from fastlife.memories.experts import ExpertSettings
@@ -108,9 +109,13 @@ def _load_backbone(state: State, saved: Mapping[str, Tensor]) -> None:
 def restore(state: State, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """The state keeps its own settings, but for those that learning has fixed."""
     _require_networks(state, description["networks"])
-    state.config = state.config.changed(features=description["config"]["features"])
-    if state.backbone is None and description["config"]["backbone"] != "auto":
-        state.use_backbone(description["config"]["backbone"], download=False)
+    saved = description["config"]
+    if FOR_PHOTOS not in saved:
+        chosen = {name: saved[name] for name in state.config.parts.get(FOR_PHOTOS, ()) if name in saved}
+        state.config = state.config.settled(photos=False).changed(**chosen)
+    state.config = state.config.changed(features=saved["features"])
+    if state.backbone is None and saved["backbone"] != "auto":
+        state.use_backbone(saved["backbone"], download=False)
         _load_backbone(state, _under(f"{PARTS}backbone/", tensors))
     state.reset()
     state.erasures = description["erasures"]
@@ -150,6 +155,8 @@ def changing(state: State) -> Iterator[None]:
     try:
         with state.seeded(state.revision), torch.cuda.device(state.device if state.device.type == "cuda" else -1):
             yield
+        for memory in state.memories:
+            memory.drop_pool()
         state.revision += 1
     except BaseException:
         restore(state, *before)

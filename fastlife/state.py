@@ -58,7 +58,6 @@ class State:
         self.config, self.environment, self.parts, self.device = config, environment, parts, environment.device
         backends.choose(environment.backend, torch.empty(0, device=self.device))
         self.rule = look_up(RULES, "rule", config.rule)()
-        self.memory_kind = parts.memory or look_up(EXPERTS, "expert", config.expert)
         self.extractors = Extractors(self.device, environment.features)
         self.networks = Networks(
             config.network, config.size, config.channels, self.device, environment.backend, environment.networks
@@ -75,6 +74,7 @@ class State:
 
     def clear(self) -> None:
         """Leaves nothing that was learnt."""
+        self.memory_kind = self.parts.memory or look_up(EXPERTS, "expert", self.config.expert)
         self.labels: list[Label] = []
         self.tasks: list[Record] = []
         self.sources: dict[str, Record] = {}  # by fingerprint: its task, and how many of its images have been learnt

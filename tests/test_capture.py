@@ -28,12 +28,20 @@ class Trace(TorchDispatchMode):
         return function(*arguments, **options or {})
 
 
-@pytest.mark.parametrize("method", [*METHODS, "reservoir"])
-@pytest.mark.parametrize("preset", ["default", "paper"])
-def test_steps_are_static_and_never_wait(method, preset, monkeypatch):
+PAPER = {"preset": "paper", "features": "pixels", "check_images": 16}
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        *((method, settings) for method in METHODS for settings in ({}, PAPER)),
+        ("reservoir", {}),
+        ("lts", {"expert": "flow", "flow_steps": 1}),
+    ],
+)
+def test_steps_are_static_and_never_wait(method, settings, monkeypatch):
     """On the kernels, as on a GPU: on the CPU, auto may hand replay to a loop that asks for its groups."""
-    paper = {"preset": preset, "features": "pixels", "check_images": 16} if method != "reservoir" else {}
-    learner = taught(method, count=1, steps=1, backend="cpp", **paper)
+    learner = taught(method, count=1, steps=1, backend="cpp", **settings)
     run, checked = Trainer.run, []
 
     def check(trainer, name, job):

@@ -22,13 +22,13 @@ def taught_on_gpu(method="dts", steps=12, **settings):
     return learner
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_graphs_give_the_weights_of_single_launches(method, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("method", "settings"), [*((name, {}) for name in METHODS), ("dts", {"expert": "flow"})])
+def test_graphs_give_the_weights_of_single_launches(method, settings, monkeypatch, tmp_path):
     with ops.record_backends() as used:
-        captured = taught_on_gpu(method)
+        captured = taught_on_gpu(method, **settings)
     assert "triton" in used
     monkeypatch.setattr(graphs, "WARM_UP", 10**6)
-    assert same_weights(captured, taught_on_gpu(method))
+    assert same_weights(captured, taught_on_gpu(method, **settings))
     captured.save(tmp_path)
     images = tasks("test")[0]
     assert (fastlife.load(tmp_path, device="cpu").reconstruct(images) - captured.reconstruct(images)).abs().max() < 1e-4

@@ -253,9 +253,9 @@ def on_one_and_two_processes(tmp_path, sources, *options):
     return [fastlife.load(tmp_path / name) for name in ("one", "two")]
 
 
-@pytest.mark.parametrize("method", ["gmm", "cgkd"])
-def test_two_processes_match_one(tmp_path, sources, method):
-    learners = on_one_and_two_processes(tmp_path, sources, "--method", method)
+@pytest.mark.parametrize("options", ["--method gmm", "--method cgkd", "--set expert=flow --set flow_steps=1"])
+def test_two_processes_match_one(tmp_path, sources, options):
+    learners = on_one_and_two_processes(tmp_path, sources, *options.split())
     assert error(*(torch.cat([p.flatten() for p in learner.state.modules.parameters()]) for learner in learners)) < 1e-3
 
 

@@ -4,7 +4,7 @@ import torch
 
 from fastlife.memories import reservoir
 from fastlife.methods.dts import dts
-from fastlife.methods.method import Method
+from fastlife.methods.method import PHOTOS, Method
 from fastlife.state import MethodParts, State
 from fastlife.tasks.admission import Data, admit
 from fastlife.tasks.classifiers import classifier_objective
@@ -42,6 +42,6 @@ def _with_rows(data: Data) -> tuple[torch.Tensor, torch.Tensor]:
 
 STORING = MethodParts(reservoir.Reservoir)
 FINETUNE = Method(dts, defaults={"expert": "none"})
-LTS = Method(dts, defaults={"rule": "never"})
+LTS = Method(dts, defaults={"rule": "never"}, for_photos=PHOTOS)
 RESERVOIR = Method(experience_replay, defaults={"expert": "none"}, parts=STORING)
 JOINT = Method(experience_replay, defaults={"expert": "none", "reservoir": 10**7}, parts=STORING)

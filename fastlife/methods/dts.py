@@ -1,6 +1,6 @@
 """D-TS, the dynamic teacher and student (thesis algorithms 5 and 6)."""
 
-from fastlife.methods.method import THESIS_TEACHER, Method
+from fastlife.methods.method import PHOTOS, THESIS_TEACHER, Method
 from fastlife.state import State
 from fastlife.tasks.admission import admit
 from fastlife.tasks.classifiers import classifier_objective, solver_objective
@@ -34,6 +34,7 @@ def dts(state: State, task: Task, trainer: Trainer) -> None:
 
 METHOD = Method(
     dts,
+    for_photos=PHOTOS,
     paper=THESIS_TEACHER
     | {"rule": "kfd", "prior": "index", "decoder_sees_expert": True, "decoder_sees_label": True, "gumbel": True},
     takes_backbone=True,

@@ -12,6 +12,7 @@ from fastlife.state import MethodParts, State
 from fastlife.tasks.task import Task
 from fastlife.training.trainer import Trainer
 
+PHOTOS = {"expert": "flow", "likelihood": "spectral", "latent": 128, "prior_rank": 64}
 # The thesis's training and networks, which the `paper` presets share.
 THESIS = {
     "epochs": 20.0, "min_steps": 1, "max_steps": 10**7, "schedule": False, "penalty": 10.0,
@@ -28,6 +29,7 @@ THESIS_TEACHER = THESIS | {"features": "inception_v3.tv_in1k", "conditional": Fa
 class Method:
     learn: Callable[[State, Task, Trainer], None]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # the settings that it changes
+    for_photos: Mapping[str, Any] = field(default_factory=dict)  # what it changes on top if the images call for it
     paper: Mapping[str, Any] | None = None  # what its `paper` preset changes on top
     settings: type = NoSettings  # its own
     parts: MethodParts = field(default_factory=MethodParts)

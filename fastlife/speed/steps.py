@@ -53,6 +53,7 @@ def taught(
 ) -> tuple[Learner, Images]:
     """A learner with one-step experts, and images for one more task."""
     learner = fastlife.create(method, device=str(device), backbone="none", max_experts=4096, threshold=1e-3, **settings)
+    learner.state.config = learner.config.settled(photos=False)
     shape = (images, learner.config.size, learner.config.size, learner.config.channels)
     pixels = (np.random.default_rng(i).integers(0, 8, shape, np.uint8) + 248 * i // experts for i in range(experts + 1))
     *earlier, new = (Images(x, [i] * len(x) if method == "cycle-cvae" else None) for i, x in enumerate(pixels))
