@@ -35,7 +35,7 @@ NARROWEST = 16  # of the matrices that Muon moves
 class FlowSettings(GanSettings):
     flow_effort: float = number(3.0, 0.001, 1000, adjustable=True)
     flow_steps: int = number(8, 1, 1000, adjustable=True)
-    guidance: float = number(4.0, 0, 100, adjustable=True)
+    guidance: float = number(3.0, 0, 100, adjustable=True)
 
 
 class FlowExpert(Trainable, Memory):
