@@ -142,7 +142,7 @@ def test_runs_of_earlier_formats_guard_their_new_tasks(tmp_path, version):
 
 def test_learn_records_the_gap_and_says_what_extra_updates_cost(cli, tmp_path):
     np.save(tmp_path / "photos.npy", photos().pixels[:100])
-    options = [word for item in (TINY | QUICK | {"min_steps": 50}).items() for word in ("--set", "{}={}".format(*item))]
+    options = [word for item in (TINY | QUICK).items() for word in ("--set", "{}={}".format(*item))]
     usual = cli("learn", tmp_path / "usual", tmp_path / "photos.npy", *options, "--set", "expert=none")
     forced = cli(
         "learn", tmp_path / "forced", tmp_path / "photos.npy", *options, "--set", "expert=none", "--steps", 2500
@@ -151,7 +151,7 @@ def test_learn_records_the_gap_and_says_what_extra_updates_cost(cli, tmp_path):
     assert abs(gaps[0]["db"]) < 2 < gaps[1]["db"]
     assert "more than the default" not in usual
     assert (
-        f"2450 updates more than the default, the student reconstructs the learnt images {gaps[1]['db']:.1f} dB"
+        f"2250 updates more than the default, the student reconstructs the learnt images {gaps[1]['db']:.1f} dB"
         in forced
     )
     assert "memorising" in forced

@@ -3,6 +3,7 @@
 A network memorises images that it sees too often, and a label that few images have is a key to them. So:
 
 - A small task is filled up with patchworks, until no image is drawn more than a few dozen times.
+  A very small one is replaced by them.
 - The images of a label that only a handful have are pooled, and shown without it.
 - A handful on their own are never shown, not even as patchworks, whose colours would point to them.
 - A few images are held out, to measure what was memorised all the same.
@@ -24,6 +25,7 @@ from fastlife.types import Array
 STUDENT_VIEWS, GENERATOR_VIEWS = 32, 64  # how often each may draw one image, on average
 DILUTION = 4  # how many times as often a few labelled images may be drawn beside plenty of unlabelled ones
 FEWEST_ROWS, MOST_ROWS = 256, 8192  # that a task is filled up to
+FEWEST_REAL = 1 / 16  # a smaller share of real images among patchworks teaches nothing but those images
 HELD_OUT = 64  # at most, and at most an eighth of the task
 
 
@@ -125,8 +127,9 @@ def guarded(images: Images, labels: Tensor, rows: tuple[int, int], known: bool, 
         labels[members] = label
         blends = faithful(len(members)), varied(len(members), len(learnt))
         for drawn, quota, blend in zip((for_generators, for_student), quotas, blends, strict=True):
-            extra = patchworks(images.pixels, members, max(0, quota - len(members)), blend)
-            drawn += [torch.from_numpy(members), torch.arange(end, end + len(extra))]
+            real = members if len(members) >= FEWEST_REAL * quota else members[:0]
+            extra = patchworks(images.pixels, members, max(0, quota - len(real)), blend)
+            drawn += [torch.from_numpy(real), torch.arange(end, end + len(extra))]
             all_labels.append(torch.full((len(extra),), label))
             parts.append(Images(extra))
             end += len(extra)
