@@ -15,8 +15,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 torch.backends.cudnn.allow_tf32 = False
 
-# A file's tests go to one worker, which then trains their shared learners once. So do these pairs of files.
-SHARES_LEARNERS = {"test_changes": "test_methods"}
+# The tests of a group go to one worker, which then trains their shared learners once.
+SHARING_LEARNERS = {"test_methods": "two tasks", "test_changes": "two tasks", "test_cli": "home", "test_export": "export"}
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -27,8 +27,8 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        file = item.path.stem
-        item.add_marker(pytest.mark.xdist_group(SHARES_LEARNERS.get(file, file)))
+        if group := SHARING_LEARNERS.get(item.path.stem):
+            item.add_marker(pytest.mark.xdist_group(group))
         if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
