@@ -16,7 +16,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 torch.backends.cudnn.allow_tf32 = False
 
 # The tests of a group go to one worker, which then trains their shared learners once.
-SHARING_LEARNERS = {"test_methods": "two tasks", "test_changes": "two tasks", "test_cli": "home", "test_export": "export"}
+SHARING_LEARNERS = {
+    "test_methods": "two tasks",
+    "test_changes": "two tasks",
+    "test_cli": "home",
+    "test_export": "export",
+}
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
