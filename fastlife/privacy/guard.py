@@ -2,7 +2,7 @@
 
 A network memorises images that it sees too often, and a label that few images have is a key to them. So:
 
-- A small task is filled up with patchworks, until no image is drawn more than a few dozen times.
+- A small task is filled up with patchworks, which limits how often each image is drawn.
   A very small one is replaced by them.
 - The images of a label that only a handful have are pooled, and shown without it.
 - A handful on their own are never shown, not even as patchworks, whose colours would point to them.
