@@ -45,8 +45,7 @@ def cgkd(state: State, task: Task, trainer: Trainer) -> None:
     schedule = "decay" if task.ends_domain else "steady"
 
     batches = rehearsal.for_expert(expert)
-    trainer.fit(
-        "teacher and student",
+    trainer.fit_teacher_and_student(
         expert.objective(batches),  # as in eqs. 5.8 and 5.9
         state.student.objective(rehearsal.for_student()),  # eq. 6.6, with the distillation of eq. 6.5
         solver_objective(expert, rehearsal),

@@ -18,8 +18,7 @@ def dts(state: State, task: Task, trainer: Trainer) -> None:
     expert, rehearsal = state.memories.holder(domain), plan(state, task, domain)
 
     batches = rehearsal.for_expert(expert)  # the task, and the expert's own past
-    trainer.fit(
-        "teacher and student",
+    trainer.fit_teacher_and_student(
         expert.objective(batches),  # eqs. 5.8 and 5.9
         state.student.objective(rehearsal.for_student()),  # eq. 5.13 or 5.17, on the task and every expert's past
         solver_objective(expert, rehearsal),  # eq. 5.14

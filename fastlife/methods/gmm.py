@@ -34,8 +34,7 @@ def gmm(state: State, task: Task, trainer: Trainer) -> None:
     component, rehearsal = state.memories.holder(domain), plan(state, task, domain)
 
     batches = rehearsal.for_expert(component)  # the task, and the component's own past
-    trainer.fit(
-        "teacher and student",
+    trainer.fit_teacher_and_student(
         component.objective(batches),  # eq. 4.1
         state.student.objective(rehearsal.for_student()),  # algorithm 4: distillation from the whole mixture
         solver_objective(component, rehearsal),

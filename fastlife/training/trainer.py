@@ -52,20 +52,19 @@ class Trainer:
     journal: Journal = field(default_factory=Journal)
     report_every: int = 25
 
-    def fit(self, name: str, *objectives: Objective | None, schedule: str = "decay") -> None:
-        """Trains the objectives side by side. Those that have nothing to train on are left out.
+    def fit_teacher_and_student(self, teacher: Objective | None, *others: Objective | None, schedule: str = "decay") -> None:
+        """Side by side, unless the teacher makes more or fewer updates. Then it trains first."""
+        if teacher and teacher.effort != 1:
+            self.fit("teacher", teacher, schedule=schedule)
+            self.fit("student", *others, schedule=schedule)
+        else:
+            self.fit("teacher and student", teacher, *others, schedule=schedule)
 
-        If the first makes more or fewer updates than the others, it trains before them. A name such as "teacher and
-        student" is then divided between the two jobs.
-        """
-        present = [objective for objective in objectives if objective and objective.feed]
-        if len(present) > 1 and present[0].effort != present[1].effort:
-            self._fit(name.split(" and ")[0], [present.pop(0)], schedule)
-            name = name.split(" and ")[-1]
-        if present:
-            self._fit(name, present, schedule)
-
-    def _fit(self, name: str, objectives: list[Objective], schedule: str) -> None:
+    def fit(self, name: str, *given: Objective | None, schedule: str = "decay") -> None:
+        """Trains the objectives side by side. Those that have nothing to train on are left out."""
+        objectives = [objective for objective in given if objective and objective.feed]
+        if not objectives:
+            return
         key, kind = (*self.key, name), schedule if self.settings.schedule else "constant"
         job = Job(objectives, kind, key, self.device, self.settings.bfloat16)
         with self.log.timing(name), contextlib.closing(job):
