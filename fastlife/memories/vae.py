@@ -82,5 +82,4 @@ class VaeExpert(Expert):
         width = self.settings.expert_latent
         inputs = [generator_input(Posterior.of(self.encoder(x)).sample(), table.code_of(rows)) for x, rows in examples]
         latents, codes = torch.cat(inputs).split([width, CODE], 1)
-        gaussian = Gaussian.fit(latents, codes, ridge=1e-3)
-        self.prior.weight[:width] = torch.cat([gaussian.cholesky(), gaussian.means.T], 1)
+        self.prior.weight[:width] = Gaussian.fit(latents, codes, ridge=1e-3).sampling_matrix()

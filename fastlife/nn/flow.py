@@ -61,7 +61,7 @@ class Flow(nn.Module):
     def fit_start(self, points: Tensor, codes: Tensor) -> None:
         """Points at the time `START` show only colour and layout. A Gaussian for each code is enough for those."""
         gaussian = Gaussian.fit(_coarse(points).flatten(1), codes, ridge=1e-3)
-        self.start.copy_(torch.cat([gaussian.cholesky(), gaussian.means.T], 1))
+        self.start.copy_(gaussian.sampling_matrix())
 
     def _first_point(self, noise: Tensor, codes: Tensor) -> Tensor:
         point = noise * self._variance(START).sqrt()

@@ -26,6 +26,10 @@ class Gaussian(NamedTuple):
     def cholesky(self) -> Tensor:
         return torch.linalg.cholesky(self.covariance + 1e-6 * torch.eye(len(self.covariance)))
 
+    def sampling_matrix(self) -> Tensor:
+        """From standard normal noise, joined to a condition, to a sample."""
+        return torch.cat([self.cholesky(), self.means.T], 1)
+
     def low_rank(self, rank: int) -> tuple[Tensor, Tensor]:
         """A factor [width, rank] for the main directions, and [width] the deviations that those leave over."""
         values, vectors = torch.linalg.eigh(self.covariance)
