@@ -1,16 +1,19 @@
 """Replay from generators that are too slow for a training step. Their images are drawn once, and used many times."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from fastlife.data.tensors import to_pixels
-from fastlife.replay.sources import Pixels, WeightedRows
+from fastlife.replay.sources import Generated, Pixels, Source, Stored, WeightedRows
 from fastlife.replay.table import Batch, Table
 from fastlife.training import distributed
 
 CPU_BATCH, GPU_BATCH = 64, 1024
+POOL_VALUES = 2**26  # the most that a pool holds
+SLOW_VIEWS = 16  # how often a network draws one image of a slow generator's pool, on average
 
 
 class Pool:
@@ -83,3 +86,28 @@ class Slow:
             pixels += held
             rows.append(own.nonzero()[:, 0].repeat_interleave(torch.tensor([len(part) for part in held])))
         return Pooled(Pixels(torch.cat(pixels), self.table.device), torch.cat(rows), self.weights)
+
+
+def _drawn_now(source: Source, count: int, device: torch.device) -> Stored:
+    pixels, rows = [], []
+    with torch.no_grad(), distributed.alone():
+        for part in torch.arange(count).split(128):
+            batch = source(len(part))
+            pixels.append(torch.from_numpy(to_pixels(batch.images)))
+            rows.append(batch.rows)
+    return Stored.of(torch.cat(pixels), torch.cat(rows), device)
+
+
+def pooled_if_slow(source: Source, count: int) -> Source:
+    return source.pooled(count) if isinstance(source, Slow) else source
+
+
+def for_training(source: Source, count: int, steps: int, image_values: int) -> Source:
+    """One that is quick enough to give `count` images in each of the steps.
+
+    Generators that the kernels cannot take would run one after another, so their images are drawn beforehand too.
+    """
+    most = POOL_VALUES // image_values
+    if isinstance(source, Generated) and not source.capturable:
+        return _drawn_now(source, min(most, count * max(16, steps)), source.positions.device)
+    return pooled_if_slow(source, min(most, math.ceil(count * steps / SLOW_VIEWS)))

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fastlife.data.tensors import to_pixels, to_tensor
+from fastlife.data.tensors import to_tensor
 from fastlife.ops import ExpertBank
 from fastlife.replay.table import Batch
 from fastlife.training import distributed, draws
@@ -103,14 +102,3 @@ class WeightedRows:
             starts = distributed.shard(torch.rand(WINDOWS, device=device).repeat(count)[:count])
             quantiles = (starts + quantiles / self.experts).frac()
         return torch.searchsorted(self.cumulative, quantiles, right=True)
-
-
-def pool(source: Source, count: int, device: torch.device) -> Stored:
-    """`count` images drawn now, for a source that cannot run inside a step or is too slow there."""
-    pixels, rows = [], []
-    with torch.no_grad(), distributed.alone():
-        for part in torch.arange(count).split(128):
-            batch = source(len(part))
-            pixels.append(to_pixels(batch.images))
-            rows.append(batch.rows)
-    return Stored.of(np.concatenate(pixels), torch.cat(rows), device)

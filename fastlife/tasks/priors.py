@@ -12,7 +12,7 @@ from fastlife.memories.echo import BREADTH, Echo
 from fastlife.memories.experts import ExpertSettings
 from fastlife.privacy import memorisation
 from fastlife.replay.batches import Batches
-from fastlife.replay.pools import Slow
+from fastlife.replay.pools import pooled_if_slow
 from fastlife.replay.sources import Source, Stored
 from fastlife.replay.table import Batch, Table
 from fastlife.state import State, evaluating
@@ -65,8 +65,7 @@ def covering(
     groups, found = table.groups(), torch.zeros(len(table), dtype=torch.int64)
     while weights.any() and (source := source_of(weights)):
         before = found
-        if isinstance(source, Slow):
-            source = source.pooled(count // POOLED_REPEATS)
+        source = pooled_if_slow(source, count // POOLED_REPEATS)
         for part in torch.arange(count).split(batch_size(side)):
             batch = source(len(part))
             found = (found + groups[batch.rows.cpu()].bincount(minlength=len(table))).clamp(max=FEWEST_A_LABEL)

@@ -1,6 +1,5 @@
 """What a task's batches are made of: its own images, and replay, in proportion to their weights."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -10,15 +9,12 @@ from fastlife.config import Config
 from fastlife.memories import Memory, Replay
 from fastlife.memories.experts import ExpertSettings
 from fastlife.privacy.guard import rare_floor
+from fastlife.replay import pools
 from fastlife.replay.batches import Batches, split
-from fastlife.replay.pools import Slow
-from fastlife.replay.sources import Generated, Source, Stored, pool
+from fastlife.replay.sources import Source, Stored
 from fastlife.replay.table import Table
 from fastlife.tasks.admission import Data
 from fastlife.training.settings import TrainingSettings
-
-POOL_VALUES = 2**26  # the most that a pool holds
-SLOW_VIEWS = 16  # how often a network draws one image of a slow generator's pool, on average
 
 
 def _share(part: Tensor, rest: Tensor, floor: float = 0.0) -> float:
@@ -56,12 +52,8 @@ class Rehearsal:
         return _share(self.new * drawable, self.old * drawable, floor)
 
     def _ready(self, source: Source | None, count: int) -> tuple[Source | None, int]:
-        """Slow generators fill a pool. So do those that the kernels cannot take, which would run one after another."""
-        most = POOL_VALUES // (self.config.size**2 * self.config.channels)
-        if isinstance(source, Slow) and count:
-            return source.pooled(min(most, math.ceil(count * self.steps / SLOW_VIEWS))), count
-        if isinstance(source, Generated) and count and not source.capturable:
-            return pool(source, min(most, max(16 * count, math.ceil(count * self.steps))), self.table.device), count
+        if source and count:
+            source = pools.for_training(source, count, self.steps, self.config.size**2 * self.config.channels)
         return source, count
 
     def mixture(

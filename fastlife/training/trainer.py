@@ -52,7 +52,9 @@ class Trainer:
     journal: Journal = field(default_factory=Journal)
     report_every: int = 25
 
-    def fit_teacher_and_student(self, teacher: Objective | None, *others: Objective | None, schedule: str = "decay") -> None:
+    def fit_teacher_and_student(
+        self, teacher: Objective | None, *others: Objective | None, schedule: str = "decay"
+    ) -> None:
         """Side by side, unless the teacher makes more or fewer updates. Then it trains first."""
         if teacher and teacher.effort != 1:
             self.fit("teacher", teacher, schedule=schedule)
