@@ -8,17 +8,19 @@ from collections.abc import Callable
 
 from fastlife.data.images import Images
 from fastlife.privacy.guard import STUDENT_VIEWS
+from fastlife.replay import pools
 from fastlife.snapshots import copy_of
 from fastlife.state import State
 from fastlife.training import distributed
 from fastlife.training.logs import Callback, Event
 from fastlife.training.settings import TrainingSettings
+from fastlife.types import Record
 
 TRIAL_STEPS, TRIAL_IMAGES = 12, 2048
 
 
 def steps_within(
-    seconds: float, state: State, images: Images, learn: Callable[[State, Images, int, Callback], object]
+    seconds: float, state: State, images: Images, learn: Callable[[State, Images, int, Callback], Record]
 ) -> int:
     """Times learn(a copy of the state, some of the images, steps, callback), and takes that trial off the budget.
 
@@ -30,12 +32,13 @@ def steps_within(
         if event["event"] == "step":
             moments[event["job"]].append(time.perf_counter())
 
-    learn(copy_of(state), images.sample(TRIAL_IMAGES), TRIAL_STEPS, note)
+    record = learn(copy_of(state), images.sample(TRIAL_IMAGES), TRIAL_STEPS, note)
     trial = time.perf_counter() - start
-    per_step = 1e-6
+    per_step = 1e-6 + record["seconds"].get(pools.TIMED_AS, 0) / TRIAL_STEPS  # more steps need larger pools
     for times in moments.values():
-        if gaps := [later - earlier for earlier, later in itertools.pairwise(times)]:
-            per_step += statistics.median(gaps) * len(times) / TRIAL_STEPS
+        warmed_up = times[len(times) // 3 :]
+        if gaps := [later - earlier for earlier, later in itertools.pairwise(warmed_up)]:
+            per_step += statistics.mean(gaps) * len(times) / TRIAL_STEPS
     settings = state.config.of(TrainingSettings)
     most = max(settings.steps_for(len(images)), STUDENT_VIEWS * len(images) // settings.student_batch)
     steps = round((seconds - 2 * trial) / per_step) + TRIAL_STEPS  # the task itself has the trial's overhead again

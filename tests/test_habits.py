@@ -74,6 +74,12 @@ def test_minutes_become_steps(monkeypatch):
     assert tiny().learn(tasks()[0], True, minutes=2)["steps"] == pytest.approx((120 - 2 * 25) / 2 + 12, abs=1)
 
 
+def test_minutes_count_the_time_that_pools_take(monkeypatch):
+    monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=lambda: 0))
+    record = {"seconds": {"pools": 2.0 * budget.TRIAL_STEPS}}
+    assert budget.steps_within(100, tiny().state, tasks()[0], lambda *_: record) == 100 / 2 + budget.TRIAL_STEPS
+
+
 def test_samples_as_a_data_set(cli, tmp_path):
     learner = taught(count=1)
     learner.rename("Trouser", "../a/b")

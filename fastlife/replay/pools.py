@@ -12,6 +12,7 @@ from fastlife.replay.table import Batch, Table
 from fastlife.training import distributed
 
 CPU_BATCH, GPU_BATCH = 64, 1024
+TIMED_AS = "pools"  # among the seconds of a task's record
 POOL_VALUES = 2**26  # the most that a pool holds
 SLOW_VIEWS = 16  # how often a network draws one image of a slow generator's pool, on average
 

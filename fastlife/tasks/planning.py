@@ -107,7 +107,7 @@ def plan(
             cluster.withheld, old[row] = True, 0
     domain.images += len(images)
 
-    rehearsal = Rehearsal(state.config, replay, table, old, new, data, steps, usual_steps, pace=pace)
+    rehearsal = Rehearsal(state.config, replay, table, old, new, data, steps, usual_steps, pace=pace, log=task.log)
     rehearsal.floor = settings.min_new_share * min(size, pace)
     if state.tasks and settings.schedule and size < 1:
         rehearsal.student_pace = min(1.0, steps / SHORT_RUN)

@@ -1,6 +1,6 @@
 """What a task's batches are made of: its own images, and replay, in proportion to their weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from fastlife.replay.sources import Source, Stored
 from fastlife.replay.table import Table
 from fastlife.tasks.admission import Data
 from fastlife.training.settings import TrainingSettings
+from fastlife.training.trainer import Log
 
 
 def _share(part: Tensor, rest: Tensor, floor: float = 0.0) -> float:
@@ -34,6 +35,7 @@ class Rehearsal:
     floor: float = 0.0  # the least share of the task's images in a batch of the student or a classifier
     pace: float = 1.0  # scales every learning rate
     student_pace: float = 1.0  # scales the student's once more
+    log: Log = field(default_factory=lambda: Log("replay"))
 
     def __post_init__(self) -> None:
         self.settings = self.config.of(TrainingSettings)
@@ -53,7 +55,8 @@ class Rehearsal:
 
     def _ready(self, source: Source | None, count: int) -> tuple[Source | None, int]:
         if source and count:
-            source = pools.for_training(source, count, self.steps, self.config.size**2 * self.config.channels)
+            with self.log.timing(pools.TIMED_AS):
+                source = pools.for_training(source, count, self.steps, self.config.size**2 * self.config.channels)
         return source, count
 
     def mixture(
