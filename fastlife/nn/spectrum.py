@@ -1,6 +1,5 @@
 """A Gaussian model of images: independent coefficients in a cosine basis, each with a variance of its own."""
 
-import functools
 import math
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 WHITENING = 0.1  # from 0 to 1: how far the coefficients are scaled towards equal variance
 UNIT_SIDE = 32  # whose mean variance is 1. At other sides the coarse coefficients have the same variances as there
 FLOOR = 1e-5  # of a variance; about that of rounding to 8 bits
-CHANNEL_WEIGHTS, HEAVIEST = (1.0, 3.0, 5.0), 30.0  # in `spectral_error`
 
 
 def cosines(count: int) -> Tensor:
@@ -19,28 +17,13 @@ def cosines(count: int) -> Tensor:
     return F.normalize(torch.cos(math.pi * index[:, None] * (index + 0.5) / count), dim=1).float()
 
 
-def _transformed(x: Tensor, along_side: Tensor, along_channels: Tensor) -> Tensor:
+def transformed(x: Tensor, along_side: Tensor, along_channels: Tensor) -> Tensor:
     """Multiplies each axis of images by its matrix."""
     n, channels, side, _ = x.shape
     with torch.autocast(x.device.type, enabled=False):
         rows = x.permute(0, 2, 3, 1).reshape(n, side, side * channels)
         rows = along_side @ (rows @ torch.kron(along_side.contiguous(), along_channels.contiguous()).T)
     return rows.view(n, side, side, channels).permute(0, 3, 1, 2)
-
-
-@functools.cache
-def _error_model(side: int, channels: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The two bases, and each coefficient's weight: about the inverse of its deviation in photographs."""
-    frequency = torch.arange(side).float()
-    weights = (1 + frequency[:, None].hypot(frequency)) / 2 * torch.tensor(CHANNEL_WEIGHTS[:channels]).view(-1, 1, 1)
-    weights = weights.clamp(max=HEAVIEST)[None].contiguous(memory_format=torch.channels_last)
-    return cosines(side).to(device), cosines(channels).to(device), weights.to(device)
-
-
-def spectral_error(output: Tensor, images: Tensor) -> Tensor:
-    """[n] the squared error, with detail and colour counting for more. The plain one is content with a blur."""
-    along_side, along_channels, weights = _error_model(images.shape[2], images.shape[1], images.device)
-    return (weights * _transformed(output - images, along_side, along_channels).square()).sum((1, 2, 3))
 
 
 class Spectrum(nn.Module):
@@ -74,11 +57,11 @@ class Spectrum(nn.Module):
 
     def analysed(self, x: Tensor) -> Tensor:
         """The orthonormal transform alone."""
-        return _transformed(x, self.side_basis, self.channel_basis)
+        return transformed(x, self.side_basis, self.channel_basis)
 
     def synthesised(self, coefficients: Tensor) -> Tensor:
         """Its inverse."""
-        return _transformed(coefficients, self.side_basis.T, self.channel_basis.T)
+        return transformed(coefficients, self.side_basis.T, self.channel_basis.T)
 
     def coefficients(self, images: Tensor) -> Tensor:
         return self.analysed(images - self.colour) / self.scale

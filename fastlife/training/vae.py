@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastlife.nn.spectrum import spectral_error
 from fastlife.training import draws
+from fastlife.training.spectral import spectral_loss
 
 GAMMA, CAPACITY = 4.0, (0.5, 25.0)
 TEMPERATURE = 0.5
@@ -35,7 +35,7 @@ class Posterior(NamedTuple):
 def reconstruction_error(output: Tensor, images: Tensor, likelihood: str = "gaussian") -> Tensor:
     """[n], summed over each image's values."""
     if likelihood == "spectral":
-        return spectral_error(output, images)
+        return spectral_loss(output, images)
     # In memory order, or the gradient would come back in another layout.
     output, images = (x.permute(0, 2, 3, 1).flatten(1) for x in (output, images))
     if likelihood == "gaussian":
