@@ -10,7 +10,8 @@ from fastlife.methods.method import THESIS, Method
 from fastlife.replay.batches import Batches
 from fastlife.replay.sources import Pixels, Stored
 from fastlife.state import State
-from fastlife.students.classification import ClassifierSettings, jitter
+from fastlife.students.augmentation import jitter
+from fastlife.students.classification import ClassifierSettings
 from fastlife.tasks.admission import admit
 from fastlife.tasks.classifiers import classifier_objective, solver_objective
 from fastlife.tasks.planning import plan

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastlife.config import Config, choice, number
 from fastlife.nn import Network, Networks
 from fastlife.replay.batches import Batches
+from fastlife.students.augmentation import shifted_and_mirrored
 from fastlife.students.classification import ClassifierSettings
 from fastlife.students.prior import Prior
 from fastlife.students.protocol import Fit
@@ -117,6 +118,8 @@ class Autoencoder(Trainable):
 
         def step(progress: Tensor) -> Losses:
             images, rows = batches()
+            if self.settings.likelihood == "spectral":  # it would learn a striking photo's details by heart
+                images = shifted_and_mirrored(images)
             fit = self.elbo(images, batches.table.expert_of(rows), None, progress)
             loss = fit.loss.mean()
             adam.minimise(loss)

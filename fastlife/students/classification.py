@@ -13,7 +13,7 @@ from fastlife.nn import Network
 from fastlife.nn.codes import one_hot
 from fastlife.nn.network import Function
 from fastlife.replay.batches import Batches
-from fastlife.training import draws
+from fastlife.students.augmentation import jitter
 from fastlife.training.adam import Adam
 from fastlife.training.objective import Losses, Objective
 
@@ -36,19 +36,6 @@ class ClassifierSettings:
         network = network or build(self.classifier_width, labels, self.classifier == "reader")
         network.grow_outputs(labels)
         return network
-
-
-def jitter(images: Tensor, strength: float) -> Tensor:
-    """A small random shift, turn and stretch of each image."""
-    if not strength:
-        return images
-    n, side = len(images), images.shape[2]
-    theta = (2 * draws.uniform_like(images.new_empty(n, 2, 3)) - 1) * (0.1 * strength)
-    theta.diagonal(dim1=1, dim2=2).add_(1)
-    line = torch.linspace(1 / side - 1, 1 - 1 / side, side, device=images.device)
-    x, y, shift = theta[:, None, None].unbind(4)
-    grid = (x * line[:, None] + shift) + y * line[:, None, None]
-    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
 def margins(counts: Tensor, steps: int) -> Tensor:
