@@ -10,6 +10,7 @@ from fastlife.errors import InputError
 from fastlife.inference import chosen_memories
 from fastlife.replay.table import Table
 from fastlife.state import State, evaluating
+from fastlife.students.sharpening import sharpening_for
 from fastlife.training import draws
 from fastlife.types import Label
 
@@ -59,7 +60,8 @@ def sample(
         raise InputError(f"expert {expert} has not learnt the label {label!r}; leave one of the two out")
     with evaluating(), draws.seeded(state.device, draws.fresh_seed() if seed is None else seed):
         if not teacher:
-            return decode(state, prior.sample(count, probabilities)[0])
+            images, sharpening = decode(state, prior.sample(count, probabilities)[0]), sharpening_for(state.config)
+            return sharpening(images) if sharpening else images
         source = replay.of(weights) if state.memory_kind.is_expert else None
         if source is None:
             raise InputError(f"the experts of {state.config.method} generate nothing; sample the student")

@@ -16,10 +16,13 @@ from fastlife.data import Images
 from fastlife.memories.flow import FlowExpert
 from fastlife.nn.codes import code
 from fastlife.nn.flow import START, Flow
-from fastlife.nn.spectrum import Spectrum, spectral_error
+from fastlife.nn.spectrum import Spectrum
 from fastlife.replay.pools import Pool, Slow
+from fastlife.students.augmentation import shifted_and_mirrored
 from fastlife.training.adam import Trainable
 from fastlife.training.muon import Muon
+from fastlife.training.spectral import spectral_error, spectral_loss
+from fastlife_export import Runtime
 from helpers import error, same_weights, tasks, taught, tiny
 
 COLOURS = {"red": (200, 60, 60), "green": (60, 200, 60), "blue": (60, 60, 200), "yellow": (200, 200, 60)}
@@ -168,6 +171,34 @@ def test_the_spectral_error_weighs_scipys_coefficients():
     difference[0, 0, 0, 0] = difference[1, 0, 3, 4] = difference[2, 1, 0, 1] = 1
     output = torch.from_numpy(scipy.fft.idctn(difference, axes=(1, 2, 3), norm="ortho")).float()
     assert spectral_error(output, torch.zeros_like(output)).tolist() == pytest.approx([0.5, 3, 3], rel=1e-4)
+
+
+def test_a_striking_image_pulls_no_harder_than_a_usual_one():
+    output = (torch.tensor([0.05, 0.5]).view(2, 1, 1, 1) * torch.randn(1, 3, 32, 32)).requires_grad_()
+    (gradient,) = torch.autograd.grad(spectral_loss(output, torch.zeros_like(output)).sum(), output)
+    assert gradient[1].norm() < gradient[0].norm()
+
+
+def test_the_student_sees_photographs_moved_by_whole_pixels():
+    images = torch.rand(1, 3, 32, 32).expand(60, -1, -1, -1)
+    both = np.pad(torch.cat([images[:1], images[:1].flip(3)]), [(0, 0), (0, 0), (4, 4), (4, 4)], "symmetric")
+    windows = np.lib.stride_tricks.sliding_window_view(both, (1, 3, 32, 32)).reshape(-1, 3, 32, 32)
+    found = [np.flatnonzero((windows == own).all((1, 2, 3))) for own in shifted_and_mirrored(images).numpy()]
+    assert all(len(own) == 1 for own in found)
+    assert len(np.unique(found)) > 30
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_samples_are_sharpened_in_the_export_too_and_reconstructions_are_not(tmp_path, int8):
+    learner = taught(count=1, likelihood="spectral")
+    learner.export(tmp_path, int8)
+    runtime, latents = Runtime(tmp_path), learner.encode(tasks()[0][:200])
+    assert error(runtime.decode(latents), learner.decode(latents)) < (0.05 if int8 else 1e-4)
+    plain, ours, exported = (
+        np.abs(scipy.fft.dctn(np.asarray(own), axes=(2, 3))[..., 16:, 16:]).mean()
+        for own in (learner.decode(latents), learner.sample(400, seed=0), runtime.sample(400, seed=0))
+    )
+    assert min(ours, exported) > 2 * plain
 
 
 def test_a_flow_expert_refuses_settings_that_it_would_ignore():

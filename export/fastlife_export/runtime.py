@@ -122,15 +122,20 @@ class Runtime:
     def predict(self, images: Any) -> list[int | str]:
         return [self.labels[index] for index in self.probabilities(images).argmax(1)]
 
+    def _decoded(self, latent: Array, output: str) -> Array:
+        parts = (latent[start : start + BATCH].astype(np.float32) for start in range(0, len(latent), BATCH))
+        return np.concatenate([self._decoder.run([output], {"latent": part})[0] for part in parts])
+
     def decode(self, latent: Any) -> Array:
         latent, width = np.asarray(latent, np.float32), self._decoder.get_inputs()[0].shape[1]
         if latent.ndim != 2 or latent.shape[1] != width or not len(latent):
             raise InputError(f"the latents are {list(latent.shape)}; give [n, {width}], as encode returns them")
-        parts = (latent[start : start + BATCH] for start in range(0, len(latent), BATCH))
-        return np.concatenate([self._decoder.run(None, {"latent": part})[0] for part in parts])
+        return self._decoded(latent, "image")
 
     def sample(self, count: int = 64, label: int | str | None = None, seed: int | None = None) -> Array:
         """New images from the fitted prior."""
+        if count < 1:
+            raise InputError(f"cannot sample {count} images; ask for 1 or more")
         prior, random = _metadata(self._decoder, "prior"), np.random.default_rng(seed)
         wanted = np.array([label is None or (own is not None and str(label) == str(own)) for own in prior["label"]])
         wanted[prior.get("substitutes", {}).get(str(label), []) if label is not None else []] = True
@@ -143,4 +148,4 @@ class Runtime:
         for component in np.unique(chosen):
             rows = chosen == component
             latents[rows] += random.standard_normal((rows.sum(), factors.shape[2])) @ factors[component].T
-        return self.decode(latents)
+        return self._decoded(latents, self._decoder.get_outputs()[-1].name)  # `sample`, where there is one

@@ -16,6 +16,7 @@ from fastlife.deploy.graph import Graph
 from fastlife.deploy.layers import array
 from fastlife.nn import Network
 from fastlife.state import State
+from fastlife.students.sharpening import sharpening_for
 from fastlife_export.metadata import ROWS, pack
 
 LUMA = [[[[0.299]], [[0.587]], [[0.114]]]]  # ITU-R 601, as a 1x1 convolution
@@ -65,9 +66,11 @@ class Decoder(nn.Module):
     def __init__(self, state: State) -> None:
         super().__init__()
         self.decoder = _plain_copy(state.student.decoder)
+        self.sharpening = sharpening_for(state.config)
 
     def forward(self, latent: Tensor) -> dict[str, Tensor]:
-        return {"image": self.decoder(latent)}
+        image = self.decoder(latent)
+        return {"image": image, "sample": self.sharpening(image)} if self.sharpening else {"image": image}
 
 
 def _resized(images: Tensor, side: int) -> Tensor:
