@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint sanitize bench gpu-build gpu-check gpu-paper
+.PHONY: demo test lint sanitize bench gpu-build gpu-check gpu-paper gpu-cifar
 
 $(READY): pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -39,7 +39,7 @@ bench: $(READY)
 	$(BIN)/pytest -q bench/test_reading.py bench/test_recognition.py --benchmark-quiet --table bench/results/photos.json
 
 # These use the Python that is already there. They need the dev dependencies and CMake.
-gpu-check gpu-paper: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels:$(CURDIR)/export
+gpu-check gpu-paper gpu-cifar: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels:$(CURDIR)/export
 gpu-build:
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no GPU")'
 	$(PYTHON) setup.py --quiet build_ext --inplace
@@ -51,3 +51,8 @@ gpu-check: gpu-build
 # D-TS as the thesis ran it. It reads MNIST and Fashion-MNIST under FASTLIFE_DATA, and Inception's weights from timm.
 gpu-paper: gpu-build
 	$(PYTHON) -m bench.protocols domains --device cuda --brief --set "preset='paper'" | tee -a bench/results/protocols.jsonl
+
+# The whole of Split CIFAR-10 from scratch, with wider networks. --minutes is for each of the five tasks.
+gpu-cifar: gpu-build
+	$(PYTHON) -m bench.protocols split-whole-cifar10 --device cuda --minutes 1.4 \
+		--set width=96 flow_effort=10 classifier_width=64 classifier_effort=2 | tee -a bench/results/protocols.jsonl

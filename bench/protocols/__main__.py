@@ -19,7 +19,7 @@ PROTOCOLS = {
 
 
 def main(arguments: list[str] | None = None) -> None:
-    listing = "\n".join(f"{name:18}{function.__doc__}" for name, function in PROTOCOLS.items())
+    listing = "\n".join(f"{name:24}{function.__doc__}" for name, function in PROTOCOLS.items())
     parser = argparse.ArgumentParser(epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("protocol", choices=PROTOCOLS)
     parser.add_argument("--method")

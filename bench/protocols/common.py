@@ -14,6 +14,7 @@ FILES = {
     "mnist": ["mnist"],
     "fashion-mnist": ["fashion-mnist", "/usr/share/datasets/fashion-mnist"],  # the second is Debian's package
     "cifar10": ["cifar10/cifar10-subset.npz"],
+    "whole-cifar10": ["whole-cifar10"],
     "omniglot": ["omniglot/omniglot.npz"],
     "facades-label": ["facades/label"],
     "facades-photo": ["facades/photo"],
@@ -28,7 +29,7 @@ def data_path(name: str) -> Path:
 
 def locate(name: str) -> Path | str:
     """Under FASTLIFE_DATA, or else the name, which fastlife downloads."""
-    return next((path for path in map(data_path, FILES[name]) if path.exists()), name)
+    return next((path for path in map(data_path, FILES[name]) if path.exists()), name.removeprefix("whole-"))
 
 
 @functools.cache

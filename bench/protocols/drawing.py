@@ -70,12 +70,21 @@ def draw_pacs(trial: Trial) -> dict:
     return _in_turn(trial, trial.learner("dts", size=64), trains, join(tests), "pacs")
 
 
-def split_cifar10(trial: Trial) -> dict:
-    """Five tasks of two classes with no backbone, and the first task's samples just after it and at the end."""
-    (train, test), learner = trial.data("cifar10"), trial.learner("dts")
+def _split(trial: Trial, name: str) -> dict:
+    (train, test), learner = trial.data(name), trial.learner("dts")
     (first, *others), first_test = scenarios.split(train), scenarios.split(test)[0]
     minutes = _minutes_to_learn(trial, learner, [first])
     before = {drawer: _drawn(trial, learner, drawer, first_test, "split-first") for drawer in DRAWERS}
     minutes += _minutes_to_learn(trial, learner, others)
     after = {drawer: _drawn(trial, learner, drawer, first_test, "split-last") for drawer in DRAWERS}
     return {"training_minutes": minutes, "accuracy": accuracy(learner, test), "just_after": before, "at_the_end": after}
+
+
+def split_cifar10(trial: Trial) -> dict:
+    """Five tasks of two classes with no backbone, and the first task's samples just after it and at the end."""
+    return _split(trial, "cifar10")
+
+
+def split_whole_cifar10(trial: Trial) -> dict:
+    """The same on all 50,000 training images."""
+    return _split(trial, "whole-cifar10")
