@@ -60,7 +60,8 @@ class FlowExpert(Trainable, Memory):
 
     def _optimisers(self) -> tuple[Adam, Muon]:
         network, rate = self.flow.network, self.settings.expert_learning_rate
-        hidden = {p for p in network.parameters() if p.ndim > 1 and min(p.shape[:2]) >= NARROWEST}
+        narrowest = min(NARROWEST, 4 * self.settings.width)  # so that even the smallest network has some
+        hidden = {p for p in network.parameters() if p.ndim > 1 and min(p.shape[:2]) >= narrowest}
         rest = set(network.parameters()) - hidden
         return (
             Adam(self, "adam", [network], ADAM_RATE * rate, BETAS, among=rest),
