@@ -1,6 +1,7 @@
 """The run folder survives anything."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -22,7 +23,7 @@ from fastlife.learning import Request
 from fastlife.resuming import learn_into
 from fastlife.runs import FORMAT, RunFolder
 from fastlife.snapshots import snapshot
-from helpers import METHODS, TINY, error, python, same_weights, tasks, taught, tiny
+from helpers import METHODS, TINY, error, own_backbone, python, same_weights, tasks, taught, tiny
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -180,14 +181,18 @@ def test_a_run_holds_no_image_and_does_not_grow_with_the_data(tmp_path, method):
     assert sizes[1] == pytest.approx(sizes[0], rel=0.03)
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("version", [1, 2])
-def test_every_format_opens_whole_and_goes_on(tmp_path, version, method):
-    shutil.copytree(FIXTURES / f"format-{version}" / method, tmp_path / "run")
-    learner, expected = (
-        fastlife.load(tmp_path / "run", device="cpu"),
-        json.loads((FIXTURES / f"format-{version}" / "expected.json").read_text())[method],
-    )
+def fixture_of(version, name, tmp_path):
+    """Copies the run. Returns the answers that it gave, and the options that load it."""
+    folder = FIXTURES / f"format-{version}"
+    shutil.copytree(folder / name, tmp_path / "run")
+    options = {"backbone": own_backbone()} if name in ("photographs", "gaussian") else {}
+    return json.loads((folder / "expected.json").read_text())[name], options | {"device": "cpu"}
+
+
+@pytest.mark.parametrize(("version", "name"), [*itertools.product([1, 2, 3], METHODS), (3, "photographs")])
+def test_every_format_opens_whole_and_goes_on(tmp_path, version, name):
+    expected, options = fixture_of(version, name, tmp_path)
+    learner = fastlife.load(tmp_path / "run", **options)
     images = tasks("test")[0][:2]
     assert [task["decision"] for task in learner.tasks] == ["expand", "expand"]
     assert learner.labels == expected["labels"]
@@ -196,10 +201,19 @@ def test_every_format_opens_whole_and_goes_on(tmp_path, version, method):
     np.testing.assert_allclose(learner.score(images), expected["score"], rtol=1e-3)
     assert learner.learn(tasks("test")[1], True, 2)["expert"] == 1
     learner.save(tmp_path / "run")
-    assert same_weights(learner, fastlife.load(tmp_path / "run"))
+    assert same_weights(learner, fastlife.load(tmp_path / "run", **options))
     with RunFolder(tmp_path / "run").locked() as folder:
         folder.undo()
-    np.testing.assert_allclose(fastlife.load(folder.path, device="cpu").encode(images), expected["latent"], atol=1e-4)
+    np.testing.assert_allclose(fastlife.load(folder.path, **options).encode(images), expected["latent"], atol=1e-4)
+
+
+def test_a_saved_recogniser_opens_whole_and_goes_on(tmp_path):
+    expected, options = fixture_of(3, "gaussian", tmp_path)
+    learner, images = fastlife.load(tmp_path / "run", **options), tasks("test")[0][:2]
+    np.testing.assert_allclose(learner.probabilities(images), expected["probabilities"], atol=1e-3)
+    np.testing.assert_allclose(learner.score(images), expected["score"], rtol=1e-3)
+    learner.learn(tasks("test")[2], True)
+    assert learner.labels == [*expected["labels"], "Ankle boot", "Bag"]
 
 
 def test_a_first_task_left_unfinished_in_format_1_starts_again(tmp_path, sources):
