@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from fastlife.replay.sources import Source
 from fastlife.replay.table import Batch, Table
@@ -23,6 +25,14 @@ def joined(batches: Sequence[Batch]) -> Batch:
     return batches[0] if len(batches) == 1 else Batch(*map(torch.cat, zip(*batches, strict=True)))
 
 
+class WithinTask(NamedTuple):
+    """The first images of a batch, which a classifier is to tell apart only from the task's other labels."""
+
+    images: int
+    labels: Tensor  # the indices of the task's
+    other_labels: Tensor
+
+
 @dataclass
 class Batches:
     """Calling it draws one. It is false where it has no source."""
@@ -32,6 +42,7 @@ class Batches:
     steps: int
     pace: float = 1.0
     new: int = 0  # how many of a batch stand for the task; they come first
+    within_task: WithinTask | None = None
 
     def __post_init__(self) -> None:
         self.sources = [(source, count) for source, count in self.parts if source and count]

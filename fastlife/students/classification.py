@@ -12,8 +12,9 @@ from fastlife.config import choice, number
 from fastlife.nn import Network
 from fastlife.nn.codes import one_hot
 from fastlife.nn.network import Function
-from fastlife.replay.batches import Batches
+from fastlife.replay.batches import Batches, WithinTask
 from fastlife.students.augmentation import jitter
+from fastlife.training import distributed
 from fastlife.training.adam import Adam
 from fastlife.training.objective import Losses, Objective
 
@@ -57,7 +58,7 @@ class ClassifierLoss:
     ) -> None:
         """`known` [labels] marks those that the network has learnt."""
         table = batches.table
-        self.network, self.settings = network, settings
+        self.network, self.settings, self.within_task = network, settings, batches.within_task
         self.margins = margins(table.label_counts(), batches.steps).to(table.device)
         self.earlier: tuple[Function, Tensor] | None = None
         if settings.distil and known is not None and known.any():
@@ -71,6 +72,24 @@ class ClassifierLoss:
         """The last `replayed` images are replayed ones."""
         images = jitter(images, self.settings.augment)
         logits = self._logits(self.network, images)
+        if not self.within_task:
+            return self._across_tasks(images, logits, label, replayed)
+        count = self.within_task.images // distributed.world()
+        within = self._within_task(images[:count], logits[:count], label[:count], self.within_task)
+        across = self._across_tasks(images[count:], logits[count:], label[count:], replayed)
+        return across.lerp(within, count / len(images))
+
+    def _within_task(self, images: Tensor, logits: Tensor, label: Tensor, task: WithinTask) -> Tensor:
+        """Among the other labels, the classifier keeps its earlier answers (Li and Hoiem, 2016)."""
+        target = one_hot(label, logits.shape[1])[:, task.labels]
+        loss = F.cross_entropy(logits.index_select(1, task.labels), target, label_smoothing=self.settings.smoothing)
+        if self.earlier:
+            with torch.no_grad():
+                answers = self._logits(self.earlier[0], images)[:, task.other_labels].softmax(1)
+            loss = loss + F.cross_entropy(logits.index_select(1, task.other_labels), answers)
+        return loss
+
+    def _across_tasks(self, images: Tensor, logits: Tensor, label: Tensor, replayed: int) -> Tensor:
         target = one_hot(label, logits.shape[1])
         target = target.lerp(target.mean(1, keepdim=True), self.settings.smoothing)  # an unlabelled row stays zero
         if self.earlier and replayed:

@@ -10,12 +10,14 @@ from fastlife.memories import Memory, Replay
 from fastlife.memories.experts import ExpertSettings
 from fastlife.privacy.guard import rare_floor
 from fastlife.replay import pools
-from fastlife.replay.batches import Batches, split
+from fastlife.replay.batches import Batches, WithinTask, split
 from fastlife.replay.sources import Source, Stored
 from fastlife.replay.table import Table
 from fastlife.tasks.admission import Data
 from fastlife.training.settings import TrainingSettings
 from fastlife.training.trainer import Log
+
+WITHIN_TASK = 3 / 8  # of a classifier's batch
 
 
 def _share(part: Tensor, rest: Tensor, floor: float = 0.0) -> float:
@@ -86,8 +88,11 @@ class Rehearsal:
         return batches
 
     def for_classifier(self, size: int, wanted: Tensor, generated: bool = False) -> Batches:
-        """Labelled images, with the rare labels raised. With `generated`, replay stands in for the task's images
-        wherever it can."""
+        """Labelled images, with the rare labels raised.
+
+        With `generated`, replay stands in for the task's images wherever it can. They still teach the task's labels
+        apart from one another, where their sharpness gives nothing away.
+        """
         table = self.table
         new, old = self.new * (wanted & table.labelled), self.old * (wanted & table.labelled)
         totals = table.by_label(new + old)
@@ -97,7 +102,17 @@ class Rehearsal:
         replaced = new * ~table.rare if generated else torch.zeros_like(new)
         real = self.data.for_classifiers.among(new > replaced) if self.data else None
         stand_in, replay = self.replay.of(replaced), self.replay.for_classifiers(old)
-        of_task, replayed = split(size, 1.0 if not replay else 0.0 if not new.any() else _share(new, old, self.floor))
+        within_task, floor = None, self.floor
+        if self.data and stand_in and self.labels_in(replaced).sum() > 1:
+            # The task then has its share of the batch in these. Any more would bias the classifier towards it.
+            within_task, floor = self.data.for_classifiers.among(replaced > 0), 0.0
+        within, across = split(size, WITHIN_TASK if within_task else 0.0)
+        of_task, replayed = split(across, 1.0 if not replay else 0.0 if not new.any() else _share(new, old, floor))
         as_they_are, standing_in = split(of_task, _share(new - replaced, replaced) if stand_in else 1.0)
-        parts = [(real, as_they_are), self._ready(stand_in, standing_in), self._ready(replay, replayed)]
-        return Batches(parts, table, self.steps, self.pace, of_task)
+        parts = [(within_task, within), (real, as_they_are)]
+        generated_parts = [self._ready(stand_in, standing_in), self._ready(replay, replayed)]
+        batches = Batches([*parts, *generated_parts], table, self.steps, self.pace, within + of_task)
+        if within:
+            own, others = self.labels_in(replaced), self.labels_in(old) & ~self.labels_in(new)
+            batches.within_task = WithinTask(within, *(mask.nonzero()[:, 0].to(table.device) for mask in (own, others)))
+        return batches
