@@ -158,6 +158,7 @@ def test_forgetting_and_merging():
         (squares("red", count=20), {"expert": "gan", "latent": 64}, ("gan", "spectral", 64)),
         (squares("red", count=20), {"network": "mlp"}, ("gan", "gaussian", 64)),
         (squares("red", count=20), {"conditional": False}, ("gan", "gaussian", 64)),
+        (squares("red", count=20), {"method": "gmm"}, ("vae", "spectral", 128)),
         (tasks()[0][:20], {}, ("gan", "gaussian", 64)),
     ],
 )

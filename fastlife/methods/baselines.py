@@ -4,7 +4,7 @@ import torch
 
 from fastlife.memories import reservoir
 from fastlife.methods.dts import dts
-from fastlife.methods.method import PHOTOS, Method
+from fastlife.methods.method import PHOTO_STUDENT, PHOTOS, Method
 from fastlife.state import MethodParts, State
 from fastlife.tasks.admission import Data, admit
 from fastlife.tasks.classifiers import classifier_objective
@@ -41,7 +41,9 @@ def _with_rows(data: Data) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 STORING = MethodParts(reservoir.Reservoir)
-FINETUNE = Method(dts, defaults={"expert": "none"})
+FINETUNE = Method(dts, defaults={"expert": "none"}, for_photos=PHOTO_STUDENT)
 LTS = Method(dts, defaults={"rule": "never"}, for_photos=PHOTOS)
-RESERVOIR = Method(experience_replay, defaults={"expert": "none"}, parts=STORING)
-JOINT = Method(experience_replay, defaults={"expert": "none", "reservoir": 10**7}, parts=STORING)
+RESERVOIR = Method(experience_replay, defaults={"expert": "none"}, for_photos=PHOTO_STUDENT, parts=STORING)
+JOINT = Method(
+    experience_replay, defaults={"expert": "none", "reservoir": 10**7}, for_photos=PHOTO_STUDENT, parts=STORING
+)

@@ -6,7 +6,7 @@ from torch import Tensor
 from fastlife.memories import Memory
 from fastlife.memories.experts import ExpertSettings
 from fastlife.memories.translator import Translator
-from fastlife.methods.method import THESIS, Method
+from fastlife.methods.method import PHOTO_STUDENT, THESIS, Method
 from fastlife.replay.batches import Batches
 from fastlife.replay.sources import Pixels, Stored
 from fastlife.state import State
@@ -74,6 +74,7 @@ def _translator_objective(state: State, component: Memory, task: Task, rehearsal
 METHOD = Method(
     gmm,
     defaults={"expert": "vae", "solvers": True, "expert_learning_rate": 2e-3},
+    for_photos=PHOTO_STUDENT,
     paper=THESIS | {"rule": "elbo", "shared_trunk": True},
     translates=True,
     takes_backbone=True,

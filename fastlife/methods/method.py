@@ -12,7 +12,8 @@ from fastlife.state import MethodParts, State
 from fastlife.tasks.task import Task
 from fastlife.training.trainer import Trainer
 
-PHOTOS = {"expert": "flow", "likelihood": "spectral", "latent": 128, "prior_rank": 64}
+PHOTO_STUDENT = {"likelihood": "spectral", "latent": 128, "prior_rank": 64}
+PHOTOS = PHOTO_STUDENT | {"expert": "flow"}
 # The thesis's training and networks, which the `paper` presets share.
 THESIS = {
     "epochs": 20.0, "min_steps": 1, "max_steps": 10**7, "schedule": False, "penalty": 10.0,
