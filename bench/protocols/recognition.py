@@ -45,7 +45,7 @@ def _logistic_regression(x: np.ndarray, y: np.ndarray) -> LogisticRegression:
     held_out, rest = np.split(rows, [len(rows) // 5])
 
     def model(c: float) -> LogisticRegression:
-        return LogisticRegression(C=c, max_iter=300)
+        return LogisticRegression(alpha=1 / c, max_iter=300)
 
     c = max((3, 30, 300), key=lambda own: model(own).fit(x[rest], y[rest]).score(x[held_out], y[held_out]))
     return model(c * min(1, len(rest) / len(x) * 1.25)).fit(x, y)
