@@ -143,6 +143,7 @@ def test_runs_of_earlier_formats_guard_their_new_tasks(tmp_path, version):
 def test_learn_records_the_gap_and_says_what_extra_updates_cost(cli, tmp_path):
     np.save(tmp_path / "photos.npy", photos().pixels[:100])
     options = [word for item in (TINY | QUICK).items() for word in ("--set", "{}={}".format(*item))]
+    options += ["--set", "likelihood=gaussian"]  # the plain student, which extra updates do make memorise
     usual = cli("learn", tmp_path / "usual", tmp_path / "photos.npy", *options, "--set", "expert=none")
     forced = cli(
         "learn", tmp_path / "forced", tmp_path / "photos.npy", *options, "--set", "expert=none", "--steps", 2500
