@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -63,7 +62,7 @@ OPERATIONS: dict[Any, Callable[..., str]] = {
     "to": lambda g, x, dtype: x,  # everything here is float32
     F.normalize: lambda g, x, **defaults: g("LpNormalization", x, axis=1),
     "mean": lambda g, x, axes: g.reduce("ReduceMean", x, axes),
-    "clamp": lambda g, x, low, high: g("Clip", x, np.array(low, np.float32), np.array(high, np.float32)),
+    "clamp": _node("Clip"),
     "exp": _node("Exp"),
     "minimum": _node("Min"),
     "amax": lambda g, x, axis: g.reduce("ReduceMax", x, axis),
