@@ -1,6 +1,7 @@
 """The trainer that a method is given for one task, and the log that they both write to."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -63,10 +64,12 @@ class Trainer:
             self.fit("teacher and student", teacher, *others, schedule=schedule)
 
     def fit(self, name: str, *given: Objective | None, schedule: str = "decay") -> None:
-        """Trains the objectives side by side. Those that have nothing to train on are left out."""
-        objectives = [objective for objective in given if objective and objective.feed]
-        if not objectives:
-            return
+        """Trains objectives of equal effort side by side. Those that have nothing to train on are left out."""
+        present = [objective for objective in given if objective and objective.feed]
+        for _, alike in itertools.groupby(present, lambda objective: objective.effort):
+            self._fit(name, list(alike), schedule)
+
+    def _fit(self, name: str, objectives: list[Objective], schedule: str) -> None:
         key, kind = (*self.key, name), schedule if self.settings.schedule else "constant"
         job = Job(objectives, kind, key, self.device, self.settings.bfloat16)
         with self.log.timing(name), contextlib.closing(job):
