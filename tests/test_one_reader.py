@@ -138,7 +138,7 @@ def test_the_runtime_reads_folders_and_keeps_the_depth(tmp_path):
 def test_views_come_from_the_photo_itself(tmp_path):
     photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 400, 3), np.uint8))
     photo.save(tmp_path / "a.jpg")
-    expected = np.asarray(Image.open(tmp_path / "a.jpg").resize((224, 224), Image.Resampling.BILINEAR))
+    expected = np.asarray(Image.open(tmp_path / "a.jpg").resize((224, 224), Image.Resampling.BICUBIC))
     reader = Reader(32, 1, view=224)
     batches = list(reader.batches([tmp_path / "a.jpg"] * 70))
     assert [batch.views.shape for batch in batches] == [(64, 224, 224, 3), (6, 224, 224, 3)]

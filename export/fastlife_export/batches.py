@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .pictures import UnreadableError, as_array, decode, decode_array
-from .preprocess import Array, as_nhwc, concatenated, fit, to_uint8
+from .preprocess import Array, as_nhwc, concatenated, fit, view
 
 BATCH = 512
 BATCH_WITH_VIEWS = 64
@@ -60,7 +60,7 @@ def joined(batches: Sequence[Batch]) -> Batch:
 
 
 def _fitted(values: Array, form: Format, peak: int = 0) -> Batch:
-    views = None if form.view is None else to_uint8(fit(values, form.view, 3))
+    views = None if form.view is None else view(values, form.view)
     return Batch(fit(values, form.size, form.channels), views, peak, side=max(values.shape[1:3]))
 
 

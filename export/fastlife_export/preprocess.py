@@ -15,6 +15,7 @@ DESCRIPTION = {
     "alpha": "over white",
     "grey": "ITU-R 601 luma; repeated for three channels",
     "resize": "Pillow bilinear on 8-bit values, across and then down, to a square, without cropping",
+    "backbone_resize": "the same, but bicubic",
     "layout": "NCHW float32 in [0, 1]",
 }
 MAX_PIXELS = 2 * 89_478_485  # Pillow's limit for a file
@@ -77,7 +78,7 @@ def concatenated(parts: Sequence[Array]) -> Array:
     return np.concatenate(parts)
 
 
-def fit(pixels: Array, size: int, channels: int) -> Array:
+def fit(pixels: Array, size: int, channels: int, resampling: Image.Resampling = Image.Resampling.BILINEAR) -> Array:
     """NHWC images as [n, size, size, channels]: uint8, except that floats which fit already are not rounded."""
     pixels = checked(pixels)
     if pixels.shape[1:3] != (size, size) or pixels.shape[3] not in (1, channels):
@@ -87,18 +88,23 @@ def fit(pixels: Array, size: int, channels: int) -> Array:
         if depth == 4:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         image = image.convert("L" if 1 in (depth, channels) else "RGB")
-        pixels = _stretched(image, n, size).reshape(n, size, size, -1)
+        pixels = _stretched(image, n, size, resampling).reshape(n, size, size, -1)
     return np.ascontiguousarray(pixels) if pixels.shape[3] == channels else np.concatenate([pixels] * channels, 3)
 
 
-def _stretched(tall: Image.Image, count: int, size: int) -> Array:
+def view(pixels: Array, side: int) -> Array:
+    """What a backbone reads, as uint8 colour. It would take the creases of a bilinear enlargement for texture."""
+    return to_uint8(fit(pixels, side, 3, Image.Resampling.BICUBIC))
+
+
+def _stretched(tall: Image.Image, count: int, size: int, resampling: Image.Resampling) -> Array:
     """One axis at a time keeps the `count` images apart, and fixes an order that differs between Pillow versions."""
-    narrow = tall.resize((size, tall.height), Image.Resampling.BILINEAR)
+    narrow = tall.resize((size, tall.height), resampling)
     if count == 1:
-        return np.array(narrow.resize((size, size), Image.Resampling.BILINEAR))
+        return np.array(narrow.resize((size, size), resampling))
     values = np.asarray(narrow)
     height = tall.height // count
     side_by_side = values.reshape(count, height, size, -1).swapaxes(0, 1)
     wide = Image.fromarray(side_by_side.reshape(height, count * size, *values.shape[2:]))
-    low = np.asarray(wide.resize((count * size, size), Image.Resampling.BILINEAR))
+    low = np.asarray(wide.resize((count * size, size), resampling))
     return low.reshape(size, count, size, -1).swapaxes(0, 1)

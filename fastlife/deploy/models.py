@@ -14,7 +14,7 @@ from fastlife import inference, sampling
 from fastlife.deploy import tracing
 from fastlife.deploy.graph import Graph
 from fastlife.deploy.layers import array
-from fastlife.nn import Network
+from fastlife.nn import Network, backbones
 from fastlife.state import State
 from fastlife.students.sharpening import sharpening_for
 from fastlife_export.metadata import ROWS, pack
@@ -73,10 +73,6 @@ class Decoder(nn.Module):
         return {"image": image, "sample": self.sharpening(image)} if self.sharpening else {"image": image}
 
 
-def _resized(images: Tensor, side: int) -> Tensor:
-    return F.interpolate(images, side, mode="bilinear", antialias=True)
-
-
 class WithBackbone:
     """student.onnx for a run that has one. Each branch stretches the image to its own side.
 
@@ -92,8 +88,21 @@ class WithBackbone:
         self.branches["backbone"] = Recogniser(state), state.backbone.side
 
     def _input(self, name: str, images: Tensor) -> Tensor:
-        x = _resized(images, self.branches[name][1])
-        return F.conv2d(x, torch.tensor(LUMA)) if name == "student" and self.channels == 1 else x
+        side = self.branches[name][1]
+        if name == "backbone":
+            return backbones.stretched(images, side)
+        x = F.interpolate(images, side, mode="bilinear", antialias=True)
+        return F.conv2d(x, torch.tensor(LUMA)) if self.channels == 1 else x
+
+    def _write_input(self, g: Graph, name: str, x: str) -> str:
+        """`_input`, in the graph. It also takes grey images."""
+        side = self.branches[name][1]
+        kernel = {"mode": "cubic", "cubic_coeff_a": -0.5} if name == "backbone" else {"mode": "linear"}
+        x = g("Resize", x, "", "", [side, side], axes=[2, 3], antialias=1, exclude_outside=1, **kernel)
+        x = g("Expand", x, [1, 3, 1, 1])
+        if name == "backbone":
+            return g("Clip", x, 0.0, 1.0)
+        return g("Conv", x, np.array(LUMA, np.float32)) if self.channels == 1 else x
 
     def __call__(self, images: Tensor) -> dict[str, Tensor]:
         outputs: dict[str, Tensor] = {}
@@ -108,13 +117,7 @@ class WithBackbone:
             x = "image"
             if len(self.branches) > 1:
                 x = g("Slice", x, [0], g.named_constant(ROWS[name], np.array([2**60 + side])), [0])
-            x = g(
-                "Expand",
-                g("Resize", x, "", "", [side, side], axes=[2, 3], mode="linear", antialias=1, exclude_outside=1),
-                [1, 3, 1, 1],
-            )
-            if name == "student" and self.channels == 1:
-                x = g("Conv", x, np.array(LUMA, np.float32))
+            x = self._write_input(g, name, x)
             outputs |= tracing.write(g, module, x, self._input(name, images), compact)
         return g.model({"image": ("channels", "height", "width")}, outputs, metadata)
 

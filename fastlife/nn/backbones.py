@@ -67,6 +67,11 @@ def _fold_batch_norms(model: nn.Module) -> None:
                 setattr(parent, second, norm.act)
 
 
+def stretched(images: Tensor, side: int) -> Tensor:
+    """With the bicubic filter of `fastlife_export.preprocess.view`, but not rounded."""
+    return F.interpolate(images, side, mode="bicubic", antialias=True).clamp(0, 1)
+
+
 class Backbone(nn.Module):
     """It reads colour images in [0, 1] of its own side. `embed` takes any."""
 
@@ -92,7 +97,7 @@ class Backbone(nn.Module):
             for x in images.split(max(1, (CPU_PIXELS if device.type == "cpu" else GPU_PIXELS) // self.side**2)):
                 x = x.to(device) / 255 if x.dtype == torch.uint8 else x.to(device)
                 if x.shape[2:] != (self.side, self.side):
-                    x = F.interpolate(x, self.side, mode="bilinear", antialias=True)
+                    x = stretched(x, self.side)
                 parts.append(self(x.expand(-1, 3, -1, -1)))
         return torch.cat(parts)
 
