@@ -191,6 +191,23 @@ def test_the_student_sees_photographs_moved_by_whole_pixels():
     assert len(np.unique(found)) > 30
 
 
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [("dts", {}), ("dts", {"student": "conditional", "decoder_sees_label": True}), ("lgaa", {}), ("cycle-cvae", {})],
+)
+def test_every_student_of_photographs_learns_the_moved_images(method, settings, monkeypatch):
+    targets = []
+
+    def recorded(output, target):
+        targets.append(target)
+        return spectral_loss(output, target)
+
+    monkeypatch.setattr("fastlife.students.autoencoder.shifted_and_mirrored", torch.ones_like)
+    monkeypatch.setattr("fastlife.training.vae.spectral_loss", recorded)
+    taught(method, count=1, steps=1, likelihood="spectral", **settings)
+    assert (targets[0] == 1).all()
+
+
 @pytest.mark.parametrize("int8", [False, True])
 def test_samples_are_sharpened_in_the_export_too_and_reconstructions_are_not(tmp_path, int8):
     learner = taught(count=1, likelihood="spectral")

@@ -67,6 +67,7 @@ def _objective(state: State, student: ConditionalAutoencoder, rehearsal: Rehears
 
         batch, new = batches(), batches.new_here
         latent, recalled = past.with_latents(training.student_batch) if isinstance(past, Generated) else (None, None)
+        batch = Batch(student.varied(batch.images), batch.rows)
         fit = elbo(joined([batch, recalled] if recalled else [batch]))
         loss = fit.loss[:new].mean()  # eq. 8
         loss = loss + s.cycle_weight * elbo(Batch(fit.output.detach()[:new], batch.rows)).loss.mean()  # eq. 10

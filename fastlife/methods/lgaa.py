@@ -100,14 +100,18 @@ def _wake_and_dream(state: State, student: ConditionalAutoencoder, rehearsal: Re
 
     def dream(progress: Tensor) -> Losses:
         batch = labelled()
-        fit = student.elbo(batch.images, table.expert_of(batch.rows), table.label_of(batch.rows), progress)
+        fit = student.elbo(
+            student.varied(batch.images), table.expert_of(batch.rows), table.label_of(batch.rows), progress
+        )
         loss = fit.loss.mean()  # eq. 3.14, 3.19 or 3.20
         for classifier_loss in classifier_losses:
             images, rows = examples() if examples else batch
             loss = loss + training.student_batch * classifier_loss(images, table.label_of(rows))  # eq. 3.11
         if semi:
             images, rows = unlabelled(training.student_batch)
-            guessing = student.elbo(images, table.expert_of(rows), None, progress).loss.mean()  # eq. 3.15
+            guessing = student.elbo(
+                student.varied(images), table.expert_of(rows), None, progress
+            ).loss.mean()  # eq. 3.15
             loss = loss + s.unlabelled_weight * guessing  # eq. 3.16
         count = len(decoder_adam.parameters)
         gradients = torch.autograd.grad(

@@ -30,6 +30,11 @@ class AutoencoderSettings:
     prior_rank: int = number(16, 1, 1024)
     disentangle: bool = False
 
+    @property
+    def for_photographs(self) -> bool:
+        """The spectral loss comes with shifted and mirrored images, and with sharpened samples."""
+        return self.likelihood == "spectral"
+
 
 class Autoencoder(Trainable):
     Settings: ClassVar[type] = AutoencoderSettings
@@ -110,6 +115,10 @@ class Autoencoder(Trainable):
             error = reconstruction_error(output.detach(), images)
         return Fit(loss, error, output)
 
+    def varied(self, images: Tensor) -> Tensor:
+        """The images to train on. Unmoved, the details of a striking photo would be learnt by heart."""
+        return shifted_and_mirrored(images) if self.settings.for_photographs else images
+
     def optimiser(self, *others: Network) -> Adam:
         return Adam(self, "student", [self.encoder, self.decoder, self.expert_head, *others], self.learning_rate)
 
@@ -118,9 +127,7 @@ class Autoencoder(Trainable):
 
         def step(progress: Tensor) -> Losses:
             images, rows = batches()
-            if self.settings.likelihood == "spectral":  # it would learn a striking photo's details by heart
-                images = shifted_and_mirrored(images)
-            fit = self.elbo(images, batches.table.expert_of(rows), None, progress)
+            fit = self.elbo(self.varied(images), batches.table.expert_of(rows), None, progress)
             loss = fit.loss.mean()
             adam.minimise(loss)
             return losses(loss, fit, batches)

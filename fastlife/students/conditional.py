@@ -121,7 +121,7 @@ class ConditionalAutoencoder(Autoencoder):
         def step(progress: Tensor) -> Losses:
             images, rows = batches()
             label = table.label_of(rows)
-            fit = self.elbo(images, table.expert_of(rows), label, progress)
+            fit = self.elbo(self.varied(images), table.expert_of(rows), label, progress)
             loss = fit.loss.mean()
             for classifier_loss in classifier_losses:
                 loss = loss + classifier_loss(images, label)

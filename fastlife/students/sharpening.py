@@ -29,4 +29,4 @@ class Sharpening(nn.Module):
 
 
 def sharpening_for(config: Config) -> Sharpening | None:
-    return Sharpening(config.size) if config.of(AutoencoderSettings).likelihood == "spectral" else None
+    return Sharpening(config.size) if config.of(AutoencoderSettings).for_photographs else None
