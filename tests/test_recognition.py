@@ -82,6 +82,14 @@ def test_other_kinds_of_image_are_unknown(labels):
     assert learner.score(np.full((1, 32, 32), 128, np.uint8)) > learner.threshold
 
 
+def test_an_unlabelled_task_makes_its_images_familiar_and_lends_no_confidence_to_their_labels():
+    learner, (known, other, _) = recogniser(tasks()[0]), tasks("test")
+    learner.learn(tasks()[1])
+    assert (learner.score(other) > learner.threshold).float().mean() < 0.15
+    assert learner.probabilities(other).amax(1).median() < 1.2 / len(learner.labels)
+    assert learner.probabilities(known).amax(1).median() > 0.9
+
+
 def test_the_backbone_reads_detail_that_the_thumbnail_lacks():
     stripes = np.tile(np.uint8([0, 255]), (128, 64))
     learner = fastlife.create("gaussian", backbone=own_backbone(), backbone_side=128)

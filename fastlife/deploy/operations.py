@@ -51,6 +51,7 @@ OPERATIONS: dict[Any, Callable[..., str]] = {
     operator.sub: _node("Sub"),
     operator.mul: _node("Mul"),
     operator.truediv: _node("Div"),
+    operator.pow: _node("Pow"),
     operator.matmul: _node("MatMul"),
     operator.getitem: _slice,
     F.avg_pool2d: _pool,
@@ -69,6 +70,7 @@ OPERATIONS: dict[Any, Callable[..., str]] = {
     "amin": lambda g, x, axis: g.reduce("ReduceMin", x, axis),
     "expand": lambda g, x, *shape: g("Expand", x, [max(1, size) for size in shape]),
     "flatten": lambda g, x, axis: g("Flatten", x, axis=axis),
+    "unsqueeze": lambda g, x, axis: g("Unsqueeze", x, [axis]),
     "norm": lambda g, x, dim, keepdim=False: g.reduce("ReduceL2", x, dim, keepdim),
     "softmax": lambda g, x, axis: g("Softmax", x, axis=axis),
 }

@@ -16,6 +16,8 @@ from fastlife.types import Label
 USUAL_VARIANCE = 0.3  # of a class in all directions together, for classes that have shown none
 ALIGNMENT = 2.0  # how far the angle to a class counts in the score, beside the distance to it
 THRESHOLD = 2.5  # the score above which an image is unknown
+FADING = 4.0  # how quickly the logits fall towards zero as the score passes the threshold
+FADED = 5.0  # the score, in thresholds, at which they stop, so that rounding never changes their order
 CLOSE = 0.35  # the cosine between two classes' means from which they are confused
 
 
@@ -82,7 +84,9 @@ class Classes(nn.Module):
         along = z @ self.directions
         cosines = along / length
         distance = ((length * length - along * (2 * self.lengths) + self.lengths.square()) / self.spreads).amin(1)
-        return cosines * self.sharpness, distance * (cosines.amax(1) * -ALIGNMENT).exp() * self.scale
+        score = distance * (cosines.amax(1) * -ALIGNMENT).exp() * self.scale
+        trust = (score / THRESHOLD).clamp(1.0, FADED) ** -FADING  # an image far from every class is of none
+        return cosines * self.sharpness * trust.unsqueeze(1), score
 
 
 class Head(nn.Module):
