@@ -219,6 +219,8 @@ def test_the_commands(cli, offline, tmp_path, monkeypatch):
     assert cli("report", "run").startswith("wrote")
     assert "only recognises" in cli("sample", "run")
     assert len(offline) == 1
+    cli("learn", "unlabelled", "june", "--method", "gaussian")
+    assert "june was learnt without labels" in cli.said
 
 
 def test_weights_that_cannot_be_had_are_an_error(monkeypatch):

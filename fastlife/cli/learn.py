@@ -21,6 +21,17 @@ from fastlife.runs.summary import summary
 from fastlife.training.launch import is_first
 
 
+def _mention_sub_folders(run: Path, sources: Sequence[str]) -> None:
+    for folder in map(Path, sources):
+        if folder.is_dir() and any(entry.is_dir() for entry in folder.iterdir()):
+            logging.getLogger("fastlife").info(
+                "%s was learnt without labels; if its sub-folders are classes, undo or forget it in %s, "
+                "and learn it with --labels",
+                folder,
+                run,
+            )
+
+
 def learn(
     run: options.Run,
     sources: options.Sources,
@@ -126,5 +137,7 @@ def learn(
         groups = [pairs] if learner.state.parts.generative else [[pair] for pair in pairs]
         records = [record for group in groups for record in read_and_learn(group)]
     if is_first():
+        if learner.state.backbone and not (call.labels or call.label_file):
+            _mention_sub_folders(run, [record["name"] for record in records])
         lines = [*tables.found_classes(records), *tables.task_table(records)]
         answer(summary(folder), as_json, *lines if records else [f"{run} has nothing new to learn"])
