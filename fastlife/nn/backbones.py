@@ -116,7 +116,9 @@ def from_timm(name: str, download: bool) -> Backbone:
     try:
         model, side, mean, deviation = pretrained.create(name, download)
     except pretrained.WeightsError as error:
-        raise InputError(f"{error}, or learn without a pretrained network: --backbone none") from error
+        raise InputError(
+            f"{error}, or learn without a pretrained network: --backbone none, with any method but gaussian"
+        ) from error
     readout = READOUTS.get(name.partition("@")[0].partition(".")[0], Pooled)
     if readout is RootOfMeans:
         _fold_batch_norms(model)

@@ -46,7 +46,10 @@ def create(name: str, download: bool = True) -> tuple[nn.Module, int, tuple[floa
     except (AssertionError, TypeError, ValueError, ZeroDivisionError) as error:
         raise unfit from error
     except (OSError, RuntimeError) as error:
-        raise WeightsError(f"the weights of {model} could not be loaded; check the name and the network") from error
+        raise WeightsError(
+            f"the weights of {model} could not be downloaded from the Hugging Face Hub; "
+            "check its tag, the network and HF_HUB_OFFLINE"
+        ) from error
     network.to(memory_format=torch.channels_last).eval().requires_grad_(False)
     if download:
         try:
