@@ -146,7 +146,8 @@ def test_the_export_holds_the_backbone(method, channels, tmp_path):
     learner = tiny(method, backbone=own_backbone(), backbone_side=50, channels=channels)
     learner.learn(tasks()[0][:300], True, 2)
     learner.learn(tasks()[1][:300], None, 2)
-    learner.export(tmp_path / "int8", int8=True)
+    measured = learner.export(tmp_path / "int8", int8=True)
+    assert 0.9 < measured["int8"]["cosine"] < measured["float32"]["cosine"] == pytest.approx(1)
     learner.export(tmp_path)
     runtime, images = Runtime(tmp_path), tasks("test")[0].pixels[:20]
     for name in "probabilities", "embed", "score", *["reconstruct"] * (method == "dts"):

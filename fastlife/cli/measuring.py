@@ -86,14 +86,16 @@ def export(
 ) -> None:
     """Write the student as ONNX, once ONNX Runtime has agreed with PyTorch."""
     result = fastlife.load(run, device="cpu").export(out, int8)
+    columns = {"MB": "bytes", "ms for 64 images": "ms_for_64", "MSE on replay": "mse", "embedding's cosine": "cosine"}
+    columns = {title: key for title, key in columns.items() if key in result["float32"]}
     rows = [
-        [kind, result[kind]["bytes"] / 1e6, result[kind]["ms_for_64"], result[kind].get("mse", "")]
+        [kind, *(result[kind][key] / (1e6 if key == "bytes" else 1) for key in columns.values())]
         for kind in ("float32", "int8")
         if kind in result
     ]
     lines = [
         f"wrote {' and '.join(result['files'])} to {out}; float32 is within {result['difference']:.1e} of PyTorch",
-        *table(["student", "MB", "ms for 64 images", "MSE on replay"], rows),
+        *table(["student", *columns], rows),
     ]
     if "same_labels" in result.get("int8", ()):
         lines.append(f"int8 gives the same label for {result['int8']['same_labels']:.1%} of replayed images")

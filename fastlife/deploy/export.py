@@ -119,7 +119,7 @@ def _verify(name: str, model: onnx.ModelProto, candidate: Candidate, int8: bool)
 
 
 def _measure(model: onnx.ModelProto, candidate: Candidate, int8: bool) -> dict[str, float]:
-    """The size and speed of student.onnx and, where it was checked on replay alone, its results on that."""
+    """The size and speed of student.onnx, and its results on replay or else its backbone's agreement with PyTorch."""
     runner, images, times = session(model.SerializeToString()), candidate.inputs, []
     on_replay = "embedding" not in candidate.expected
     for _ in range(15 if on_replay else 3):
@@ -134,6 +134,9 @@ def _measure(model: onnx.ModelProto, candidate: Candidate, int8: bool) -> dict[s
             result["same_labels"] = float(
                 (outputs["logits"].argmax(1) == candidate.expected["logits"].argmax(1)).mean()
             )
+    else:
+        (embedding,) = runner.run(["embedding"], {"image": images})
+        result["cosine"] = float((embedding * candidate.expected["embedding"]).sum(1).mean())
     return result
 
 
