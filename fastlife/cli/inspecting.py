@@ -29,8 +29,9 @@ def status(run: options.Run, as_json: options.Json = False) -> None:
     """Show the experts, the tasks with their decisions, the classes, and the sizes."""
     s = summary(RunFolder(run))
     c, parameters = s["config"], s["parameters"]
+    drawn = f", drawing {c['size']}x{c['size']}x{c['channels']} images" if s["experts"] else ""
     lines = [
-        f"{s['method']} ({c['preset']} preset) on {c['size']}x{c['size']}x{c['channels']} images",
+        f"{s['method']} ({c['preset']} preset){drawn}",
         f"backbone: {c['backbone']}",
         f"experts: {s['experts']}; labels: {len(s['labels'])}; {s['bytes'] / 1e6:.1f} MB on disk",
         "parameters: " + ", ".join(f"{name} {count:,}" for name, count in parameters.items()),
