@@ -173,7 +173,7 @@ def test_the_spectral_error_weighs_scipys_coefficients():
     difference = np.zeros((3, 3, 32, 32))
     difference[0, 0, 0, 0] = difference[1, 0, 3, 4] = difference[2, 1, 0, 1] = 1
     output = torch.from_numpy(scipy.fft.idctn(difference, axes=(1, 2, 3), norm="ortho")).float()
-    assert spectral_error(output, torch.zeros_like(output)).tolist() == pytest.approx([0.5, 3, 3], rel=1e-4)
+    assert spectral_error(output, torch.zeros_like(output)).tolist() == pytest.approx([0.5, 3, 6], rel=1e-4)
 
 
 def test_a_striking_image_pulls_no_harder_than_a_usual_one():

@@ -8,6 +8,7 @@ from torch import Tensor
 from fastlife.nn.spectrum import cosines, transformed
 
 CHANNEL_WEIGHTS = (1.0, 3.0, 5.0)  # brightness, and the two axes of colour
+LIGHTEST = (0.0, 6.0, 12.0)  # for each of those. With less, a short training never learns green
 HEAVIEST = 30.0
 USUAL_ERROR = 1 / 30  # for each value of an image
 
@@ -17,6 +18,7 @@ def _bases_and_weights(side: int, channels: int, device: torch.device) -> tuple[
     """A coefficient's weight is about the inverse of its deviation in photographs."""
     frequency = torch.arange(side).float()
     weights = (1 + frequency[:, None].hypot(frequency)) / 2 * torch.tensor(CHANNEL_WEIGHTS[:channels]).view(-1, 1, 1)
+    weights = weights.maximum(torch.tensor(LIGHTEST[:channels]).view(-1, 1, 1))
     weights = weights.clamp(max=HEAVIEST)[None].contiguous(memory_format=torch.channels_last)
     return cosines(side).to(device), cosines(channels).to(device), weights.to(device)
 
