@@ -21,14 +21,13 @@ from fastlife.replay.pools import Pool, Slow
 from fastlife.replay.table import Batch, Table
 from fastlife.students import Student
 from fastlife.training import draws
-from fastlife.training.adam import Adam, Trainable
-from fastlife.training.muon import Muon
+from fastlife.training.adam import Adam, Trainable, minimise
+from fastlife.training.muon import NARROWEST, Muon, hidden_weights
 from fastlife.training.objective import Losses, Objective
 
 UNCONDITIONAL = 0.1  # the share of images that are learnt without their code, for guidance
 BETAS = (0.9, 0.99)
 ADAM_RATE, MUON_RATE = 3, 10  # as multiples of `expert_learning_rate`
-NARROWEST = 16  # of the matrices that Muon moves
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class FlowExpert(Trainable, Memory):
     def _optimisers(self) -> tuple[Adam, Muon]:
         network, rate = self.flow.network, self.settings.expert_learning_rate
         narrowest = min(NARROWEST, 4 * self.settings.width)  # so that even the smallest network has some
-        hidden = {p for p in network.parameters() if p.ndim > 1 and min(p.shape[:2]) >= narrowest}
+        hidden = hidden_weights([network], narrowest)
         rest = set(network.parameters()) - hidden
         return (
             Adam(self, "adam", [network], ADAM_RATE * rate, BETAS, among=rest),
@@ -73,7 +72,7 @@ class FlowExpert(Trainable, Memory):
 
         Learning from the replayed images themselves would add their faults to its own, task after task.
         """
-        (adam, muon), flow, new = self._optimisers(), self.flow, batches.new_here
+        optimisers, flow, new = self._optimisers(), self.flow, batches.new_here
         earlier = copy.deepcopy(flow) if 0 < batches.new < batches.size else None
 
         def step(progress: Tensor) -> Losses:
@@ -89,12 +88,10 @@ class FlowExpert(Trainable, Memory):
                 with torch.no_grad():
                     target[new:] = earlier.residual(*(own[new:] for own in inputs))
             loss = F.mse_loss(flow.residual(*inputs), target)
-            gradients = torch.autograd.grad(loss, adam.parameters + muon.parameters)
-            adam.apply(gradients[: len(adam.parameters)])
-            muon.apply(gradients[len(adam.parameters) :])
+            minimise(loss, optimisers)
             return {"expert": loss}
 
-        return Objective(step, [adam, muon], batches, self.settings.flow_effort)
+        return Objective(step, optimisers, batches, self.settings.flow_effort)
 
     def freeze(self, examples: Sequence[Batch], table: Table) -> None:
         starts = torch.cat([self.flow.spectrum.coefficients(batch.images) for batch in examples])

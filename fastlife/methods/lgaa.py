@@ -24,7 +24,7 @@ from fastlife.tasks.priors import refit_other_priors, review
 from fastlife.tasks.rehearsal import Rehearsal
 from fastlife.tasks.task import Task
 from fastlife.training import draws
-from fastlife.training.adam import Adam, Trainable
+from fastlife.training.adam import Adam, Trainable, minimise
 from fastlife.training.objective import Losses, Objective
 from fastlife.training.trainer import Trainer
 
@@ -113,12 +113,7 @@ def _wake_and_dream(state: State, student: ConditionalAutoencoder, rehearsal: Re
                 student.varied(images), table.expert_of(rows), None, progress
             ).loss.mean()  # eq. 3.15
             loss = loss + s.unlabelled_weight * guessing  # eq. 3.16
-        count = len(decoder_adam.parameters)
-        gradients = torch.autograd.grad(
-            loss, decoder_adam.parameters + inference_adam.parameters, materialize_grads=True
-        )
-        decoder_adam.apply(gradients[:count])
-        inference_adam.apply(gradients[count:])
+        minimise(loss, [decoder_adam, inference_adam])
         return losses(loss, fit, labelled)
 
     feed = Batches([*everything.parts, *labelled.parts], table, rehearsal.steps, rehearsal.pace)

@@ -113,3 +113,11 @@ class Adam:
         pairs = zip(self.keys, self._views(self.moments[0]), self._views(self.moments[1]), strict=True)
         state = {key: torch.stack(both) for key, *both in pairs}
         self.owner.optimiser_states[self.name] = state | {"count": torch.tensor(self.count + steps)}
+
+
+def minimise(loss: Tensor, optimisers: Sequence[Adam]) -> None:
+    """One backward pass for optimisers of different parameters."""
+    parameters = [parameter for optimiser in optimisers for parameter in optimiser.parameters]
+    gradients = iter(torch.autograd.grad(loss, parameters, materialize_grads=True))
+    for optimiser in optimisers:
+        optimiser.apply([next(gradients) for _ in optimiser.parameters])

@@ -10,6 +10,7 @@ from fastlife.training import distributed
 from fastlife.training.adam import Adam, Trainable
 
 MOMENTUM = 0.95
+NARROWEST = 16  # of the matrices that it moves
 QUINTIC, ITERATIONS = (3.4445, -4.775, 2.0315), 5  # of Newton and Schulz's method
 
 
@@ -23,6 +24,12 @@ def orthogonalised(matrices: Tensor) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def hidden_weights(networks: Iterable[nn.Module], narrowest: int = NARROWEST) -> set[Tensor]:
+    """Those that suit Muon. The layers next to an image have too few channels."""
+    weights = (p for network in networks for p in network.parameters() if p.requires_grad)
+    return {p for p in weights if p.ndim > 1 and min(p.shape[:2]) >= narrowest}
 
 
 class Muon(Adam):
