@@ -176,6 +176,13 @@ def test_the_spectral_error_weighs_scipys_coefficients():
     assert spectral_error(output, torch.zeros_like(output)).tolist() == pytest.approx([0.5, 3, 6], rel=1e-4)
 
 
+def test_muon_and_adam_share_out_the_weights_of_a_student_of_photographs():
+    student = taught(count=1, steps=1, likelihood="spectral", student_width=8, latent=16).state.student
+    adam, muon = (set(student.optimiser_states[name]) - {"count"} for name in ("student", "muon"))
+    assert {"encoder.layers.7.weight", "decoder.layers.0.weight"} <= muon
+    assert adam ^ muon == {name for name, _ in student.named_parameters() if not name.startswith("classifier")}
+
+
 def test_a_striking_image_pulls_no_harder_than_a_usual_one():
     output = (torch.tensor([0.05, 0.5]).view(2, 1, 1, 1) * torch.randn(1, 3, 32, 32)).requires_grad_()
     (gradient,) = torch.autograd.grad(spectral_loss(output, torch.zeros_like(output)).sum(), output)

@@ -22,6 +22,7 @@ from fastlife.tasks.planning import plan
 from fastlife.tasks.priors import PRIOR_IMAGES, covering, refit_other_priors, review
 from fastlife.tasks.rehearsal import Rehearsal
 from fastlife.tasks.task import Task
+from fastlife.training.adam import minimise
 from fastlife.training.objective import Losses, Objective
 from fastlife.training.trainer import Trainer
 from fastlife.training.vae import reconstruction_error
@@ -59,7 +60,7 @@ def _objective(state: State, student: ConditionalAutoencoder, rehearsal: Rehears
     past = rehearsal.replay.of(rehearsal.old * ~table.rare)  # the decoder as it is now, frozen
     past_weight = s.memory_weight * (1 / rehearsal.new_share(rehearsal.floor) - 1)  # the old share over the new
     hold_weight = HOLD * student.classifier_settings.distil
-    adam = student.optimiser()
+    optimisers = student.optimisers()
 
     def step(progress: Tensor) -> Losses:
         def elbo(batch: Batch) -> Fit:
@@ -75,10 +76,10 @@ def _objective(state: State, student: ConditionalAutoencoder, rehearsal: Rehears
             loss = loss + past_weight * fit.loss[new:].mean()  # eq. 9
         if recalled and hold_weight:
             loss = loss + hold_weight * reconstruction_error(student.decoder(latent), recalled.images).mean()
-        adam.minimise(loss)  # eq. 11
+        minimise(loss, optimisers)  # eq. 11
         return losses(loss, fit, batches)
 
-    return Objective(step, [adam], batches)
+    return Objective(step, optimisers, batches)
 
 
 def _remember(student: ConditionalAutoencoder, memory: Memory, rehearsal: Rehearsal, real: Stored) -> None:

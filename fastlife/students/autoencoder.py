@@ -14,10 +14,13 @@ from fastlife.students.augmentation import shifted_and_mirrored
 from fastlife.students.classification import ClassifierSettings
 from fastlife.students.prior import Prior
 from fastlife.students.protocol import Fit
-from fastlife.training.adam import Adam, Trainable
+from fastlife.training.adam import Adam, Trainable, minimise
+from fastlife.training.muon import Muon, hidden_weights
 from fastlife.training.objective import Losses, Objective
 from fastlife.training.settings import TrainingSettings
 from fastlife.training.vae import Posterior, RisingCapacity, WeightedDivergence, reconstruction_error
+
+MUON_RATE = 5  # as a multiple of `learning_rate`
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class AutoencoderSettings:
 
     @property
     def for_photographs(self) -> bool:
-        """The spectral loss comes with shifted and mirrored images, and with sharpened samples."""
+        """The spectral loss comes with Muon, shifted and mirrored images, and sharpened samples."""
         return self.likelihood == "spectral"
 
 
@@ -119,20 +122,25 @@ class Autoencoder(Trainable):
         """The images to train on. Unmoved, the details of a striking photo would be learnt by heart."""
         return shifted_and_mirrored(images) if self.settings.for_photographs else images
 
-    def optimiser(self, *others: Network) -> Adam:
-        return Adam(self, "student", [self.encoder, self.decoder, self.expert_head, *others], self.learning_rate)
+    def optimisers(self, *others: Network) -> list[Adam]:
+        """Adam, and for photographs Muon, which learns their detail in fewer updates."""
+        networks = [self.encoder, self.decoder, self.expert_head, *others]
+        hidden = hidden_weights([self.encoder, self.decoder]) if self.settings.for_photographs else set()
+        rest = {parameter for network in networks for parameter in network.parameters()} - hidden
+        adam = Adam(self, "student", networks, self.learning_rate, among=rest)
+        return [adam, Muon(self, "muon", networks, MUON_RATE * self.learning_rate, hidden)] if hidden else [adam]
 
     def objective(self, batches: Batches) -> Objective:
-        adam = self.optimiser()
+        optimisers = self.optimisers()
 
         def step(progress: Tensor) -> Losses:
             images, rows = batches()
             fit = self.elbo(self.varied(images), batches.table.expert_of(rows), None, progress)
             loss = fit.loss.mean()
-            adam.minimise(loss)
+            minimise(loss, optimisers)
             return losses(loss, fit, batches)
 
-        return Objective(step, [adam], batches)
+        return Objective(step, optimisers, batches)
 
 
 def losses(loss: Tensor, fit: Fit, batches: Batches) -> Losses:

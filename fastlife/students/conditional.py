@@ -14,6 +14,7 @@ from fastlife.replay.batches import Batches
 from fastlife.students.autoencoder import Autoencoder, AutoencoderSettings, losses
 from fastlife.students.classification import ClassifierLoss
 from fastlife.students.protocol import Student
+from fastlife.training.adam import minimise
 from fastlife.training.objective import Losses, Objective
 from fastlife.training.vae import gumbel
 
@@ -116,7 +117,7 @@ class ConditionalAutoencoder(Autoencoder):
         """Eq. 5.17, and eq. 5.16 too where the decoder reads the classifier's guesses."""
         table, classifiers = batches.table, [self.classifier] if self.classifier and self.trains_classifier else []
         classifier_losses = [ClassifierLoss(network, self.classifier_settings, batches) for network in classifiers]
-        adam = self.optimiser(*classifiers)
+        optimisers = self.optimisers(*classifiers)
 
         def step(progress: Tensor) -> Losses:
             images, rows = batches()
@@ -125,10 +126,10 @@ class ConditionalAutoencoder(Autoencoder):
             loss = fit.loss.mean()
             for classifier_loss in classifier_losses:
                 loss = loss + classifier_loss(images, label)
-            adam.minimise(loss)
+            minimise(loss, optimisers)
             return losses(loss, fit, batches)
 
-        return Objective(step, [adam], batches)
+        return Objective(step, optimisers, batches)
 
 
 def conditional(student: Student, method: str) -> ConditionalAutoencoder:
