@@ -230,7 +230,7 @@ def test_timm_extractors(timm_models, name, width):
         ("vit_tiny_patch16_224@7", "cannot read images of 7 pixels"),
         ("resnet18@0", "must be from 1"),
         ("resnet18@", "must be from 1"),
-        ("resnet18.nothing", "check the name"),
+        ("resnet18.nothing", "check its tag"),
     ],
 )
 def test_a_timm_name_that_cannot_work(timm_models, name, message):
