@@ -22,7 +22,7 @@ from fastlife.training.launch import is_first
 
 
 def _mention_sub_folders(run: Path, sources: Sequence[str]) -> None:
-    for folder in map(Path, sources):
+    for folder in map(Path, dict.fromkeys(sources)):  # a stream has a record for each chunk
         if folder.is_dir() and any(entry.is_dir() for entry in folder.iterdir()):
             logging.getLogger("fastlife").info(
                 "%s was learnt without labels; if its sub-folders are classes, undo or forget it in %s, "
