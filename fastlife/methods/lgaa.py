@@ -100,19 +100,16 @@ def _wake_and_dream(state: State, student: ConditionalAutoencoder, rehearsal: Re
 
     def dream(progress: Tensor) -> Losses:
         batch = labelled()
-        fit = student.elbo(
-            student.varied(batch.images), table.expert_of(batch.rows), table.label_of(batch.rows), progress
-        )
+        images = student.varied(batch.images)
+        fit = student.elbo(images, table.expert_of(batch.rows), table.label_of(batch.rows), progress)
         loss = fit.loss.mean()  # eq. 3.14, 3.19 or 3.20
         for classifier_loss in classifier_losses:
             images, rows = examples() if examples else batch
             loss = loss + training.student_batch * classifier_loss(images, table.label_of(rows))  # eq. 3.11
         if semi:
             images, rows = unlabelled(training.student_batch)
-            guessing = student.elbo(
-                student.varied(images), table.expert_of(rows), None, progress
-            ).loss.mean()  # eq. 3.15
-            loss = loss + s.unlabelled_weight * guessing  # eq. 3.16
+            guessing = student.elbo(student.varied(images), table.expert_of(rows), None, progress)  # eq. 3.15
+            loss = loss + s.unlabelled_weight * guessing.loss.mean()  # eq. 3.16
         minimise(loss, [decoder_adam, inference_adam])
         return losses(loss, fit, labelled)
 
