@@ -88,7 +88,7 @@ class Adam:
         return torch.stack([self.rate * scale * second / first, 1e-8 * second, averaging], 1).float()
 
     def minimise(self, output: Tensor, output_gradient: Tensor | None = None) -> None:
-        self.apply(torch.autograd.grad(output, self.parameters, output_gradient, materialize_grads=True))
+        minimise(output, [self], output_gradient)
 
     def apply(self, gradients: Sequence[Tensor]) -> None:
         torch.cat(self._flat(gradients), out=self.gradient)
@@ -115,9 +115,9 @@ class Adam:
         self.owner.optimiser_states[self.name] = state | {"count": torch.tensor(self.count + steps)}
 
 
-def minimise(loss: Tensor, optimisers: Sequence[Adam]) -> None:
+def minimise(output: Tensor, optimisers: Sequence[Adam], output_gradient: Tensor | None = None) -> None:
     """One backward pass for optimisers of different parameters."""
     parameters = [parameter for optimiser in optimisers for parameter in optimiser.parameters]
-    gradients = iter(torch.autograd.grad(loss, parameters, materialize_grads=True))
+    gradients = iter(torch.autograd.grad(output, parameters, output_gradient, materialize_grads=True))
     for optimiser in optimisers:
         optimiser.apply([next(gradients) for _ in optimiser.parameters])
