@@ -1,6 +1,6 @@
 """What a task's batches are made of: its own images, and replay, in proportion to their weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -93,26 +93,32 @@ class Rehearsal:
         With `generated`, replay stands in for the task's images wherever it can. They still teach the task's labels
         apart from one another, where their sharpness gives nothing away.
         """
-        table = self.table
-        new, old = self.new * (wanted & table.labelled), self.old * (wanted & table.labelled)
-        totals = table.by_label(new + old)
-        raised = torch.where(totals > 0, rare_floor(totals) / totals, 0).clamp(min=1)[table.label.clamp(min=0)]
-        new, old = new * raised, old * raised
+        new, old = self._with_rare_raised(wanted & self.table.labelled)
+        replaced = new * ~self.table.rare if generated else torch.zeros_like(new)
+        own_labels, other_labels = self.labels_in(replaced), self.labels_in(old) & ~self.labels_in(new)
+        real = self.data.for_classifiers.among(replaced > 0) if self.data else None
+        if not real or own_labels.sum() < 2:
+            return self._across_tasks(size, new, old, replaced, self.floor)
 
-        replaced = new * ~table.rare if generated else torch.zeros_like(new)
+        within, across = split(size, WITHIN_TASK)
+        rest = self._across_tasks(across, new, old, replaced, floor=0.0)  # more of the task would bias the classifier
+        indices = (labels.nonzero()[:, 0].to(self.table.device) for labels in (own_labels, other_labels))
+        parts = [(real, within), *rest.parts]
+        return replace(rest, parts=parts, new=within + rest.new, within_task=WithinTask(within, *indices))
+
+    def _with_rare_raised(self, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        """`new` and `old` in the wanted rows."""
+        new, old = self.new * wanted, self.old * wanted
+        totals = self.table.by_label(new + old)
+        factor_of_label = torch.where(totals > 0, rare_floor(totals) / totals, 0).clamp(min=1)
+        factor = factor_of_label[self.table.label.clamp(min=0)]
+        return new * factor, old * factor
+
+    def _across_tasks(self, size: int, new: Tensor, old: Tensor, replaced: Tensor, floor: float) -> Batches:
+        """The task's images, replay that stands in for the `replaced` part of them, and replay of the past."""
         real = self.data.for_classifiers.among(new > replaced) if self.data else None
         stand_in, replay = self.replay.of(replaced), self.replay.for_classifiers(old)
-        within_task, floor = None, self.floor
-        if self.data and stand_in and self.labels_in(replaced).sum() > 1:
-            # The task then has its share of the batch in these. Any more would bias the classifier towards it.
-            within_task, floor = self.data.for_classifiers.among(replaced > 0), 0.0
-        within, across = split(size, WITHIN_TASK if within_task else 0.0)
-        of_task, replayed = split(across, 1.0 if not replay else 0.0 if not new.any() else _share(new, old, floor))
+        of_task, replayed = split(size, 1.0 if not replay else 0.0 if not new.any() else _share(new, old, floor))
         as_they_are, standing_in = split(of_task, _share(new - replaced, replaced) if stand_in else 1.0)
-        parts = [(within_task, within), (real, as_they_are)]
-        generated_parts = [self._ready(stand_in, standing_in), self._ready(replay, replayed)]
-        batches = Batches([*parts, *generated_parts], table, self.steps, self.pace, within + of_task)
-        if within:
-            own, others = self.labels_in(replaced), self.labels_in(old) & ~self.labels_in(new)
-            batches.within_task = WithinTask(within, *(mask.nonzero()[:, 0].to(table.device) for mask in (own, others)))
-        return batches
+        parts = [(real, as_they_are), self._ready(stand_in, standing_in), self._ready(replay, replayed)]
+        return Batches(parts, self.table, self.steps, self.pace, of_task)
