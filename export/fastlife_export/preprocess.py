@@ -93,7 +93,7 @@ def fit(pixels: Array, size: int, channels: int, resampling: Image.Resampling = 
 
 
 def view(pixels: Array, side: int) -> Array:
-    """What a backbone reads, as uint8 colour. It would take the creases of a bilinear enlargement for texture."""
+    """What a backbone reads, as uint8 colour. Small images are recognised better after a bicubic stretch."""
     return to_uint8(fit(pixels, side, 3, Image.Resampling.BICUBIC))
 
 
