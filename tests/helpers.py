@@ -8,6 +8,9 @@ from torch import nn
 import fastlife
 from fastlife.data import scenarios
 from fastlife.snapshots import snapshot
+from fastlife_export.batches import Format
+from fastlife_export.inputs import read_all
+from fastlife_export.preprocess import to_uint8
 
 METHODS = ["dts", "cgkd", "gmm", "lgaa", "cycle-cvae"]
 TINY = {
@@ -69,3 +72,9 @@ def same_weights(a, b):
 
 def python(*arguments, **options):
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def read_image(picture, size, channels):
+    """One picture as the runtime reads it: uint8 [size, size, channels]."""
+    (batch,) = read_all([picture], Format(size, channels, None))
+    return to_uint8(batch.pixels[0])

@@ -20,7 +20,8 @@ from fastlife import InputError
 from fastlife.data import Images, Reader, parallel, scenarios
 from fastlife.data.images import join
 from fastlife_export import Runtime, errors
-from fastlife_export.inputs import folder_images, read_image
+from fastlife_export.inputs import folder_images
+from helpers import read_image
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (4, 20, 27, 3), np.uint8)
 

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fastlife import InputError
 from fastlife.data import Reader, arrays, images, scenarios
-from fastlife_export.inputs import read_image
 from fastlife_export.preprocess import fit
+from helpers import read_image
 
 READ = Reader().read
 RANDOM = np.random.default_rng(0)

@@ -11,13 +11,6 @@ from .errors import InputError, unreadable
 from .folders import list_folder
 from .layout import arrange
 from .pictures import PATH, is_encoded
-from .preprocess import Array, to_uint8
-
-
-def read_image(picture: Any, size: int, channels: int, bits: int | None = None) -> Array:
-    """Any one picture as uint8 [size, size, channels]."""
-    (batch,) = of_known_depth(_read([picture], Format(size, channels, bits)), _name(picture, 0))
-    return to_uint8(batch.pixels[0])
 
 
 def folder_images(folder: str | os.PathLike[str]) -> list[Path]:
