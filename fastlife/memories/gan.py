@@ -47,6 +47,7 @@ class Adversaries:
 
 class GanExpert(Expert):
     Settings: ClassVar[type] = GanSettings
+    extra_jitter: ClassVar[float] = 1.7  # its images vary in too few ways
 
     def __init__(self, contents: Contents, config: Config, networks: Networks, first: Memory | None) -> None:
         super().__init__(contents, config, networks, first)

@@ -1,5 +1,7 @@
 """The objectives of the student's classifier and of an expert's solver. Each is None with nothing to learn."""
 
+from dataclasses import replace
+
 import torch
 
 from fastlife.memories import Memory
@@ -38,11 +40,12 @@ def classifier_objective(
         return None
     known = rehearsal.labels_in(rehearsal.old) if rehearsal.data else None
     # Where only the new classes have real images, sharpness would give them away: generate those too.
-    generated = known is not None and bool((known & ~rehearsal.labels_in(rehearsal.new)).any())
-    batches = rehearsal.for_classifier(
-        2 * rehearsal.settings.batch, table.labelled, generated and state.memory_kind.generates
-    )
+    some_absent = known is not None and bool((known & ~rehearsal.labels_in(rehearsal.new)).any())
+    generated = some_absent and state.memory_kind.generates
+    batches = rehearsal.for_classifier(2 * rehearsal.settings.batch, table.labelled, generated)
     settings = state.config.of(ClassifierSettings)
+    if generated:
+        settings = replace(settings, augment=settings.augment * state.memory_kind.extra_jitter)
     assert isinstance(student, Trainable)
     adam = Adam(student, "classifier", [student.classifier], rehearsal.settings.learning_rate)
     loss = ClassifierLoss(student.classifier, settings, batches, known)
