@@ -14,7 +14,7 @@ def pack(array: Array, dtype: str = "<f2") -> dict[str, Any]:
     """As float16, or as int8 with one scale for each entry of the first axis."""
     packed: dict[str, Any] = {"dtype": dtype, "shape": array.shape}
     if dtype == "i1":
-        scale = np.abs(array).reshape(len(array), -1).max(1) / 127 + 1e-12
+        scale = np.abs(array).max(tuple(range(1, array.ndim)), initial=0) / 127 + 1e-12
         array, packed["scale"] = np.rint(array.T / scale).T, [float(f"{value:.5g}") for value in scale]
     return packed | {"base64": base64.b64encode(array.astype(dtype).tobytes()).decode()}
 

@@ -145,7 +145,7 @@ class Runtime:
         chosen = random.choice(len(weights), count, p=weights / weights.sum())
         means, factors, noises = (unpack(prior[key]) for key in ("mean", "factor", "noise"))
         latents = means[chosen] + noises[chosen] * random.standard_normal((count, means.shape[1]))
-        for component in np.unique(chosen):
+        for component in np.unique(chosen) if factors.size else ():
             rows = chosen == component
             latents[rows] += random.standard_normal((rows.sum(), factors.shape[2])) @ factors[component].T
         return self._decoded(latents, self._decoder.get_outputs()[-1].name)  # `sample`, where there is one

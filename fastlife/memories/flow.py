@@ -41,6 +41,7 @@ class FlowExpert(Trainable, Memory):
     Settings: ClassVar[type] = FlowSettings
     generates: ClassVar[bool] = True
     is_expert: ClassVar[bool] = True
+    kernel_prior: ClassVar[bool] = True
 
     def __init__(self, contents: Contents, config: Config, networks: Networks, first: Memory | None) -> None:
         super().__init__(networks.backend)

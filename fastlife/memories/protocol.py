@@ -22,6 +22,8 @@ class Memory(Protocol):
     generates: ClassVar[bool] = False  # whether it can draw a task's images as soon as it has learnt them
     is_expert: ClassVar[bool] = False  # whether it draws them with a generator of its own
     replays_prior: ClassVar[bool] = False  # whether it draws from the student's prior, which must then stay as it is
+    kernel_prior: ClassVar[bool] = False  # whether its images are so lifelike that the prior keeps the latent of each
+    extra_jitter: ClassVar[float] = 1.0  # scales `augment` for a classifier that learns new labels from its images
     contents: Contents
 
     def __init__(self, contents: Contents, config: Config, networks: Networks, first: "Memory | None") -> None:

@@ -1,12 +1,12 @@
 """Replay from generators that are too slow for a training step. Their images are drawn once, and used many times."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from fastlife.data.tensors import to_pixels
+from fastlife.data.tensors import to_pixels, to_tensor
 from fastlife.replay.sources import Generated, Pixels, Source, Stored, WeightedRows
 from fastlife.replay.table import Batch, Table
 from fastlife.training import distributed
@@ -78,15 +78,33 @@ class Slow:
         parts = [self.pools[id].fresh(rows[experts == id], self.table) for id in experts.unique().tolist()]
         return Batch(torch.cat(parts)[experts.argsort(stable=True).argsort()], rows)
 
-    def pooled(self, count: int) -> Pooled:
-        """Of at least `count` images, with some for every row that has weight."""
-        counts, pixels, rows = (count * self.weights / self.weights.sum()).ceil().long(), [], []
+    def _held(self, counts: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Each row that has a count, with its pool's pixels: that many or more."""
         for id, pool in self.pools.items():
             own = counts * (self.table.expert == id)
-            held = pool.at_least(own, self.table)
-            pixels += held
-            rows.append(own.nonzero()[:, 0].repeat_interleave(torch.tensor([len(part) for part in held])))
-        return Pooled(Pixels(torch.cat(pixels), self.table.device), torch.cat(rows), self.weights)
+            yield from zip(own.nonzero()[:, 0].tolist(), pool.at_least(own, self.table), strict=True)
+
+    def _counts(self, count: int) -> Tensor:
+        """[rows] by weight, rounded up."""
+        return (count * self.weights / self.weights.sum()).ceil().long()
+
+    def pooled(self, count: int) -> Pooled:
+        """Of at least `count` images, with some for every row that has weight."""
+        pixels, rows = _joined(self._held(self._counts(count)))
+        return Pooled(Pixels(pixels, self.table.device), rows, self.weights)
+
+    def distinct(self, count: int, batch: int) -> Iterator[Batch]:
+        """About `count` images from the pools, each of them once."""
+        counts, device = self._counts(count), self.table.device
+        pixels, rows = _joined((row, own[: counts[row]]) for row, own in self._held(counts))
+        for some, their_rows in zip(pixels.split(batch), rows.split(batch), strict=True):
+            yield Batch(to_tensor(some, device), their_rows.to(device))
+
+
+def _joined(held: Iterable[tuple[int, Tensor]]) -> tuple[Tensor, Tensor]:
+    """All the pixels, and each image's row."""
+    rows, pixels = zip(*held, strict=True)
+    return torch.cat(pixels), torch.tensor(rows).repeat_interleave(torch.tensor([len(own) for own in pixels]))
 
 
 def _drawn_now(source: Source, count: int, device: torch.device) -> Stored:
@@ -99,8 +117,11 @@ def _drawn_now(source: Source, count: int, device: torch.device) -> Stored:
     return Stored.of(torch.cat(pixels), torch.cat(rows), device)
 
 
-def pooled_if_slow(source: Source, count: int) -> Source:
-    return source.pooled(count) if isinstance(source, Slow) else source
+def in_batches(source: Source, count: int, batch: int) -> Iterator[Batch]:
+    """About `count` different images."""
+    if isinstance(source, Slow):
+        return source.distinct(count, batch)
+    return (source(len(part)) for part in torch.arange(count).split(batch))
 
 
 def for_training(source: Source, count: int, steps: int, image_values: int) -> Source:
@@ -111,4 +132,6 @@ def for_training(source: Source, count: int, steps: int, image_values: int) -> S
     most = POOL_VALUES // image_values
     if isinstance(source, Generated) and not source.capturable:
         return _drawn_now(source, min(most, count * max(16, steps)), source.positions.device)
-    return pooled_if_slow(source, min(most, math.ceil(count * steps / SLOW_VIEWS)))
+    if isinstance(source, Slow):
+        return source.pooled(min(most, math.ceil(count * steps / SLOW_VIEWS)))
+    return source

@@ -12,7 +12,7 @@ from fastlife.memories.echo import BREADTH, Echo
 from fastlife.memories.experts import ExpertSettings
 from fastlife.privacy import memorisation
 from fastlife.replay.batches import Batches
-from fastlife.replay.pools import pooled_if_slow
+from fastlife.replay.pools import in_batches
 from fastlife.replay.sources import Source, Stored
 from fastlife.replay.table import Batch, Table
 from fastlife.state import State, evaluating
@@ -24,7 +24,7 @@ from fastlife.training.trainer import Log
 from fastlife.training.vae import reconstruction_error
 
 PRIOR_IMAGES, FEWEST_A_LABEL = 2048, 8
-POOLED_REPEATS = 2  # how often one image of a pool may serve, on average
+FEWEST_KERNELS, KERNELS_IN_ALL = 256, 8192  # of one memory; and of a run, unless that leaves them fewer
 
 
 def examples(state: State, batches: Batches) -> list[Batch]:
@@ -65,9 +65,7 @@ def covering(
     groups, found = table.groups(), torch.zeros(len(table), dtype=torch.int64)
     while weights.any() and (source := source_of(weights)):
         before = found
-        source = pooled_if_slow(source, count // POOLED_REPEATS)
-        for part in torch.arange(count).split(batch_size(side)):
-            batch = source(len(part))
+        for batch in in_batches(source, count, batch_size(side)):
             found = (found + groups[batch.rows.cpu()].bincount(minlength=len(table))).clamp(max=FEWEST_A_LABEL)
             yield batch
         if found.equal(before):  # a generator that is not told the label may never draw it
@@ -81,13 +79,21 @@ class Encoded(NamedTuple):
     error: float  # the student's, on those images
 
 
+def _images_for_prior(state: State, memory: Memory) -> int:
+    """Kernels take time to draw and room in the export, so a memory gets at most two for each image it has learnt."""
+    if not memory.kernel_prior:
+        return PRIOR_IMAGES
+    learnt = sum(domain.images for domain in memory.contents.domains)
+    return max(FEWEST_KERNELS, min(PRIOR_IMAGES, 2 * learnt, KERNELS_IN_ALL // len(state.memories)))
+
+
 def encoded_replay(state: State, memory: Memory, source_of: Callable[[Tensor], Source | None]) -> Encoded | None:
     """None where the memory has no images to give."""
     student, table = state.student, state.table()
     weights = table.weights([memory.contents.id], withheld=True)
     latents, rows, errors = [], [], []
     with evaluating():
-        for batch in covering(source_of, weights, PRIOR_IMAGES, table, state.config.size):
+        for batch in covering(source_of, weights, _images_for_prior(state, memory), table, state.config.size):
             latents.append(student.encode(batch.images))
             errors.append(reconstruction_error(student.decoder(latents[-1]), batch.images))
             rows.append(batch.rows)
@@ -106,7 +112,7 @@ def fit_priors(state: State, memories: Iterable[Memory], log: Log, real: Stored 
             if encoded := encoded_replay(state, memory, source_of):
                 log.record.setdefault("replay_mse", {})[str(memory.contents.id)] = encoded.error
                 if not memory.replays_prior:
-                    state.student.prior.fit(encoded.latents, encoded.rows, replay.table)
+                    state.student.prior.fit(encoded.latents, encoded.rows, replay.table, memory.kernel_prior)
 
 
 def review(state: State, memory: Memory, rehearsal: Rehearsal, task: Task) -> None:

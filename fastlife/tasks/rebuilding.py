@@ -49,7 +49,7 @@ def rebuild_student(state: State, steps: int | None, trainer: Trainer) -> None:
         for memory in state.memories:
             encoded = encoded_replay(state, memory, replay.of)
             assert encoded is not None
-            student.prior.fit(encoded.latents, encoded.rows, table)
+            student.prior.fit(encoded.latents, encoded.rows, table, memory.kernel_prior)
             if memory.contents.echo:  # it is a copy of the old decoder, which knew other tasks too
                 with evaluating():
                     own = everything.for_student(table.expert == memory.contents.id)
