@@ -26,6 +26,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, help="updates a task")
     parser.add_argument("--minutes", type=float, help="of training a task, for the protocols that draw photographs")
+    parser.add_argument("--photos", type=int, help="in each of the two sets, for the protocols of privacy")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--validate", action="store_true", help="test on held-out training images; use it to tune")
     parser.add_argument("--brief", action="store_true", help="the quick form of the protocol")

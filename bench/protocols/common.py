@@ -53,6 +53,7 @@ class Trial:
     seed: int = 0
     steps: int | None = None
     minutes: float | None = None
+    photos: int | None = None
     device: str = "cpu"
     validate: bool = False
     brief: bool = False  # the protocol's quick form

@@ -14,7 +14,7 @@ from fastlife.data.images import join
 from fastlife.snapshots import snapshot
 from fastlife_export import Runtime
 
-SAMPLES, ROUNDS = 256, 10
+SAMPLES, ROUNDS, UNSEEN = 256, 10, 200
 
 
 def _psnr(mse: torch.Tensor) -> torch.Tensor:
@@ -59,33 +59,38 @@ def _paired(trial: Trial, start, sets: list[Images], fresh: Images, shared: Imag
     return result | {"recorded": recorded, "new_photos": float(torch.cat(new).median())}
 
 
-def privacy_of_few_labels(trial: Trial) -> dict:
-    """The same for LGAA, where 200 labelled photos come with about 4,000 unlabelled ones."""
-    photos = photographs().sample(10**6, trial.seed)
-    sets = [replace(photos[start : start + 200], labels=["photo"] * 200) for start in (0, 200)]
-    return _paired(trial, trial.learner("lgaa"), sets, photos[-100:], photos[400:-100])
+def _named(images: Images, label: str = "photo") -> Images:
+    return replace(images, labels=[label] * len(images))
+
+
+def _two_sets(trial: Trial, usual_count: int) -> tuple[list[Images], Images, Images]:
+    """Two labelled sets of photos; photos that no run learns; and the rest."""
+    photos, count = photographs().sample(10**6, trial.seed), trial.photos or usual_count
+    sets = [_named(photos[start : start + count]) for start in (0, count)]
+    return sets, photos[-UNSEEN:], photos[2 * count : -UNSEEN]
 
 
 def privacy(trial: Trial) -> dict:
     """For each attack, the median and largest gain in dB; and the PSNR on photos that neither run saw."""
-    photos = photographs().sample(10**6, trial.seed)
-    fresh, result = photos[-200:], {}
+    sets, fresh, _ = _two_sets(trial, 24)
+    return _paired(trial, trial.learner("dts"), sets, fresh)
 
-    def named(images: Images, label: str) -> Images:
-        return replace(images, labels=[label] * len(images))
 
-    def halves(count: int) -> list[Images]:
-        return [named(photos[start : start + count], "photo") for start in (0, count)]
+def privacy_of_later_task(trial: Trial) -> dict:
+    """The same, after a task of 500 other photos."""
+    (sets, fresh, others), earlier = _two_sets(trial, 24), trial.learner("dts")
+    earlier.learn(_named(others[:500], "earlier"), True, 300)
+    return _paired(trial, earlier, sets, fresh, label="photo")
 
-    for count in (24,) if trial.brief else (4, 24, 200, 2000):
-        result[f"first, {count}"] = _paired(trial, trial.learner("dts"), halves(count), fresh)
-    if trial.brief:
-        return result
-    earlier = trial.learner("dts")
-    earlier.learn(trial.data("fashion-mnist")[0][:4000], True, 300)
-    result["later, 24"] = _paired(trial, earlier, halves(24), fresh)
-    singles = [replace(half, labels=[f"single {i}" for i in range(4)]) for half in halves(4)]
-    result["classes of one"] = _paired(
-        trial, trial.learner("dts"), singles, fresh, named(photos[8:508], "photo"), "single 0"
-    )
-    return result
+
+def privacy_of_rare_labels(trial: Trial) -> dict:
+    """The same for classes of one photo each, beside 500 others."""
+    sets, fresh, others = _two_sets(trial, 4)
+    singles = [replace(own, labels=[f"single {i}" for i in range(len(own))]) for own in sets]
+    return _paired(trial, trial.learner("dts"), singles, fresh, _named(others[:500]), "single 0")
+
+
+def privacy_of_few_labels(trial: Trial) -> dict:
+    """The same for LGAA, where the labelled photos come with about 4,000 unlabelled ones."""
+    sets, fresh, others = _two_sets(trial, 200)
+    return _paired(trial, trial.learner("lgaa"), sets, fresh, others)
