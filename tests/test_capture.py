@@ -37,6 +37,7 @@ PAPER = {"preset": "paper", "features": "pixels", "check_images": 16}
         *((method, settings) for method in METHODS for settings in ({}, PAPER)),
         ("reservoir", {}),
         ("lts", {"expert": "flow", "flow_steps": 1}),
+        ("lts", {"whitened_critic": True, "likelihood": "spectral"}),
     ],
 )
 def test_steps_are_static_and_never_wait(method, settings, monkeypatch):

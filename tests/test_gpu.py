@@ -22,7 +22,10 @@ def taught_on_gpu(method="dts", steps=12, **settings):
     return learner
 
 
-@pytest.mark.parametrize(("method", "settings"), [*((name, {}) for name in METHODS), ("dts", {"expert": "flow"})])
+FOR_PHOTOS = [("dts", {"expert": "flow"}), ("dts", {"whitened_critic": True, "likelihood": "spectral"})]
+
+
+@pytest.mark.parametrize(("method", "settings"), [*((name, {}) for name in METHODS), *FOR_PHOTOS])
 def test_graphs_give_the_weights_of_single_launches(method, settings, monkeypatch, tmp_path):
     with ops.record_backends() as used:
         captured = taught_on_gpu(method, **settings)

@@ -14,7 +14,7 @@ from fastlife.features import extractors
 from fastlife.growth.change_points import Chunk, ShortTermMemory
 from fastlife.growth.check import Check, RuleSettings
 from fastlife.memories.contents import Domain
-from fastlife.methods.method import PHOTO_STUDENT, THESIS_TEACHER, Method
+from fastlife.methods.method import PHOTO_GANS, THESIS_TEACHER, Method
 from fastlife.state import State
 from fastlife.tasks.admission import admit
 from fastlife.tasks.classifiers import classifier_objective, solver_objective
@@ -93,7 +93,7 @@ def _part(state: State, task: Task, domain: Domain) -> StreamPart:
 
 METHOD = Method(
     cgkd,
-    for_photos=PHOTO_STUDENT,
+    for_photos=PHOTO_GANS,
     paper=THESIS_TEACHER | {
         "rule": "kiam", "check_images": 200, "memory": 5000, "updates_per_batch": 78.0,
         "latent": 200, "expert_latent": 200, "kl_weight": 0.01, "pruning": "remove", "max_experts": 10,

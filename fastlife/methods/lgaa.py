@@ -83,7 +83,7 @@ def _wake_and_dream(state: State, student: ConditionalAutoencoder, rehearsal: Re
         student, "generator", [student.decoder], pace * s.expert_learning_rate, GAN_BETAS, decoder_adam
     )
     critic_adam = Adam(state.method_module, "critic", [critic], s.critic_learning_rate, GAN_BETAS)
-    adversaries = Adversaries(critic, s.penalty, generator_adam, critic_adam)
+    adversaries = Adversaries(critic, s, generator_adam, critic_adam)
 
     def wake() -> Losses:
         """Eqs. 3.12 and 3.13, or 3.17 and 3.18."""

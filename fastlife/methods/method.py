@@ -13,7 +13,8 @@ from fastlife.tasks.task import Task
 from fastlife.training.trainer import Trainer
 
 PHOTO_STUDENT = {"likelihood": "spectral", "latent": 128, "prior_rank": 64}
-PHOTOS = PHOTO_STUDENT | {"expert": "flow"}
+PHOTO_GANS = PHOTO_STUDENT | {"whitened_critic": True}
+PHOTOS = PHOTO_GANS | {"expert": "flow"}
 # The thesis's training and networks, which the `paper` presets share.
 THESIS = {
     "epochs": 20.0, "min_steps": 1, "max_steps": 10**7, "schedule": False, "penalty": 10.0,

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastlife import ops
 from fastlife.nn.growing import grow
 
 Function = Callable[[Tensor], Tensor]
+FAINT = 0.3  # scales a smooth start's last layer, so that its sigmoid does not saturate
 
 
 class Network(nn.Module):
@@ -51,6 +53,22 @@ class Network(nn.Module):
         bias, colour = getattr(last, "bias", None), images.mean((0, 2, 3))
         if bias is not None and len(bias) % len(colour) == 0:
             bias.copy_(colour.logit(0.02).repeat(len(bias) // len(colour)))
+
+    @torch.no_grad()
+    def start_smooth(self) -> None:
+        """Each 4x4 transposed convolution becomes a smooth enlargement and a random 2x2 filter: no checkerboard.
+
+        The user's own module keeps the weights that it came with.
+        """
+        doubling = [m for m in self.modules() if isinstance(m, nn.ConvTranspose2d) and m.kernel_size == (4, 4)]
+        if self.users or not doubling:
+            return
+        for layer in doubling:
+            inputs, outputs = layer.weight.shape[:2]
+            tent = torch.tensor([0.5, 1, 0.5])
+            filters = torch.randn(inputs * outputs, 1, 2, 2) / (4 * inputs) ** 0.5
+            layer.weight.copy_(F.conv_transpose2d(filters, tent.outer(tent)[None, None]).view(inputs, outputs, 4, 4))
+        doubling[-1].weight.mul_(FAINT)
 
 
 def bank(networks: Sequence[Network]) -> ops.ExpertBank:

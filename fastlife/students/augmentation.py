@@ -27,11 +27,20 @@ def jitter(images: Tensor, strength: float) -> Tensor:
     return _moved(images, matrices, "bilinear", "border")
 
 
-def shifted_and_mirrored(images: Tensor) -> Tensor:
-    """By whole pixels, which blurs nothing. Half of the images are mirrored."""
-    chance = 2 * draws.uniform_like(images.new_empty(len(images), 3)) - 1
+def _shifted(images: Tensor, mirroring: float, padding: str) -> Tensor:
+    """By whole pixels, which blurs nothing. `mirroring` is each image's chance of that too."""
+    chance = draws.uniform_like(images.new_empty(len(images), 3))
     matrices = images.new_zeros(len(images), 2, 3)
-    matrices[:, 0, 0] = torch.where(chance[:, 0] < 0, -1.0, 1.0)
+    matrices[:, 0, 0] = torch.where(chance[:, 0] < mirroring, -1.0, 1.0)
     matrices[:, 1, 1] = 1
-    matrices[:, :, 2] = 2 * LONGEST_SHIFT * chance[:, 1:]
-    return _moved(images, matrices, "nearest", "reflection").contiguous(memory_format=torch.channels_last)
+    matrices[:, :, 2] = 2 * LONGEST_SHIFT * (2 * chance[:, 1:] - 1)
+    return _moved(images, matrices, "nearest", padding).contiguous(memory_format=torch.channels_last)
+
+
+def shifted_and_mirrored(images: Tensor) -> Tensor:
+    return _shifted(images, 0.5, "reflection")
+
+
+def shifted(images: Tensor) -> Tensor:
+    """Zeros fill the gap. No pixel is used twice, so a GPU's gradients repeat exactly."""
+    return _shifted(images, 0.0, "zeros")
