@@ -17,6 +17,7 @@ from fastlife.training.settings import TrainingSettings
 from fastlife.types import Record
 
 TRIAL_STEPS, TRIAL_IMAGES = 12, 2048
+SLOWER_LATER = 1.12  # measured: the mean step of a long job, against the trial's
 
 
 def steps_within(
@@ -41,5 +42,7 @@ def steps_within(
             per_step += statistics.mean(gaps) * len(times) / TRIAL_STEPS
     settings = state.config.of(TrainingSettings)
     most = max(settings.steps_for(len(images)), STUDENT_VIEWS * len(images) // settings.student_batch)
-    steps = round((seconds - 2 * trial) / per_step) + TRIAL_STEPS  # the task itself has the trial's overhead again
+    steps = (
+        round((seconds - 2 * trial) / (SLOWER_LATER * per_step)) + TRIAL_STEPS
+    )  # the task itself has the trial's overhead again
     return distributed.agreed(max(1, min(most, steps)))

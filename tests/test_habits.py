@@ -71,13 +71,13 @@ def test_eval_says_why_it_has_no_accuracy(cli, tmp_path):
 def test_minutes_become_steps(monkeypatch):
     ticks = iter(range(10**6))  # each reading of this clock takes a second: two jobs cost two seconds a step
     monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
-    assert tiny().learn(tasks()[0], True, minutes=2)["steps"] == pytest.approx((120 - 2 * 25) / 2 + 12, abs=1)
+    assert tiny().learn(tasks()[0], True, minutes=2)["steps"] == pytest.approx((120 - 2 * 25) / (2 * 1.12) + 12, abs=1)
 
 
 def test_minutes_count_the_time_that_pools_take(monkeypatch):
     monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=lambda: 0))
     record = {"seconds": {"pools": 2.0 * budget.TRIAL_STEPS}}
-    assert budget.steps_within(100, tiny().state, tasks()[0], lambda *_: record) == 100 / 2 + budget.TRIAL_STEPS
+    assert budget.steps_within(100, tiny().state, tasks()[0], lambda *_: record) == 45 + budget.TRIAL_STEPS
 
 
 def test_samples_as_a_data_set(cli, tmp_path):
