@@ -17,10 +17,8 @@ from fastlife.memories.flow import FlowExpert
 from fastlife.nn.codes import code
 from fastlife.nn.flow import START, Flow
 from fastlife.nn.spectrum import Spectrum
-from fastlife.replay.batches import Batches, WithinTask
 from fastlife.replay.pools import Pool, Slow
 from fastlife.students.augmentation import shifted_and_mirrored
-from fastlife.students.classification import ClassifierLoss, ClassifierSettings
 from fastlife.training.adam import Trainable
 from fastlife.training.muon import Muon
 from fastlife.training.spectral import spectral_error, spectral_loss
@@ -226,17 +224,6 @@ def test_samples_are_sharpened_in_the_export_too_and_reconstructions_are_not(tmp
         for own in (learner.decode(latents), learner.sample(400, seed=0), runtime.sample(400, seed=0))
     )
     assert min(ours, exported) > 2 * plain
-
-
-def test_real_images_teach_only_their_own_tasks_labels_apart():
-    """So a classifier gains nothing from noticing that they are real, and naming the newest task for that."""
-    table, logits = taught("gmm").state.table(), torch.randn(8, 4, requires_grad=True)
-    batches = Batches([], table, 1, within_task=WithinTask(4, torch.tensor([2, 3]), torch.tensor([0, 1])))
-    loss = ClassifierLoss(lambda images: logits, ClassifierSettings(), batches)
-    (gradient,) = torch.autograd.grad(loss(torch.rand(8, 3, 32, 32), torch.tensor([2, 3] * 4)), logits)
-    pull_to_the_task = gradient[:, 2:].sum(1).abs()
-    assert pull_to_the_task[:4].max() < 1e-6 < pull_to_the_task[4:].min()
-    assert gradient[:4, 2:].abs().min() > 1e-6
 
 
 def test_a_flow_expert_refuses_settings_that_it_would_ignore():

@@ -53,7 +53,7 @@ class Adversaries:
 
 class GanExpert(Expert):
     Settings: ClassVar[type] = GanSettings
-    extra_jitter: ClassVar[float] = 1.7  # its images vary in too few ways
+    narrow: ClassVar[bool] = True
 
     def __init__(self, contents: Contents, config: Config, networks: Networks, first: Memory | None) -> None:
         super().__init__(contents, config, networks, first)

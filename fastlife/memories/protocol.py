@@ -23,7 +23,7 @@ class Memory(Protocol):
     is_expert: ClassVar[bool] = False  # whether it draws them with a generator of its own
     replays_prior: ClassVar[bool] = False  # whether it draws from the student's prior, which must then stay as it is
     kernel_prior: ClassVar[bool] = False  # whether its images are so lifelike that the prior keeps the latent of each
-    extra_jitter: ClassVar[float] = 1.0  # scales `augment` for a classifier that learns new labels from its images
+    narrow: ClassVar[bool] = False  # whether its images look right, but vary in too few ways to teach a classifier well
     contents: Contents
 
     def __init__(self, contents: Contents, config: Config, networks: Networks, first: "Memory | None") -> None:

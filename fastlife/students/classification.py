@@ -21,6 +21,8 @@ from fastlife.training.objective import Losses, Objective
 SHARPER = 1.6  # smoothed targets make a network unsure, so its logits are this much larger than those that they train
 PLENTY = 1000  # images of a label, which need no margin
 WIDEST_MARGIN, LONG_RUN = 4.0, 1000  # logits; updates
+WIDER_JITTER = 1.7  # scales `augment` for a narrow generator's images
+FEW_STRAYS, REAL_WEIGHT = 0.05, 0.1  # see `_across_tasks_if_alike`
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,20 @@ class ClassifierLoss:
     that carries over what it learnt from real images."""
 
     def __init__(
-        self, network: Network, settings: ClassifierSettings, batches: Batches, known: Tensor | None = None
+        self,
+        network: Network,
+        settings: ClassifierSettings,
+        batches: Batches,
+        known: Tensor | None = None,
+        narrow: bool = False,
     ) -> None:
-        """`known` [labels] marks those that the network has learnt."""
+        """`known` [labels] marks those that the network has learnt.
+
+        With `narrow`, the task's images are replaced by generated ones that vary in too few ways.
+        """
         table = batches.table
         self.network, self.settings, self.within_task = network, settings, batches.within_task
+        self.narrow, self.augment = narrow, settings.augment * (WIDER_JITTER if narrow else 1)
         self.margins = margins(table.label_counts(), batches.steps).to(table.device)
         self.earlier: tuple[Function, Tensor] | None = None
         if settings.distil and known is not None and known.any():
@@ -70,12 +81,14 @@ class ClassifierLoss:
 
     def __call__(self, images: Tensor, label: Tensor, replayed: int = 0) -> Tensor:
         """The last `replayed` images are replayed ones."""
-        images = jitter(images, self.settings.augment)
+        images = jitter(images, self.augment)
         logits = self._logits(self.network, images)
         if not self.within_task:
             return self._across_tasks(images, logits, label, replayed)
         count = self.within_task.images // distributed.world()
         within = self._within_task(images[:count], logits[:count], label[:count], self.within_task)
+        if self.narrow:
+            within = within + self._across_tasks_if_alike(logits[:count], label[:count], self.within_task)
         across = self._across_tasks(images[count:], logits[count:], label[count:], replayed)
         return across.lerp(within, count / len(images))
 
@@ -88,6 +101,16 @@ class ClassifierLoss:
                 answers = self._logits(self.earlier[0], images)[:, task.other_labels].softmax(1)
             loss = loss + F.cross_entropy(logits.index_select(1, task.other_labels), answers)
         return loss
+
+    def _across_tasks_if_alike(self, logits: Tensor, label: Tensor, task: WithinTask) -> Tensor:
+        """Real images also teach their labels apart from the others, but only while few stray to those.
+
+        They are then so like the generated ones that being real does not give their task away.
+        """
+        strays = logits.index_select(1, task.labels).amax(1) < logits.amax(1)
+        alike = distributed.average(strays.float().mean()) < FEW_STRAYS
+        loss = F.cross_entropy(logits, one_hot(label, logits.shape[1]), label_smoothing=self.settings.smoothing)
+        return torch.where(alike, REAL_WEIGHT * loss, 0)
 
     def _across_tasks(self, images: Tensor, logits: Tensor, label: Tensor, replayed: int) -> Tensor:
         target = one_hot(label, logits.shape[1])

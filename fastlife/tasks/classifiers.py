@@ -1,7 +1,5 @@
 """The objectives of the student's classifier and of an expert's solver. Each is None with nothing to learn."""
 
-from dataclasses import replace
-
 import torch
 
 from fastlife.memories import Memory
@@ -44,11 +42,9 @@ def classifier_objective(
     generated = some_absent and state.memory_kind.generates
     batches = rehearsal.for_classifier(2 * rehearsal.settings.batch, table.labelled, generated)
     settings = state.config.of(ClassifierSettings)
-    if generated:
-        settings = replace(settings, augment=settings.augment * state.memory_kind.extra_jitter)
     assert isinstance(student, Trainable)
     adam = Adam(student, "classifier", [student.classifier], rehearsal.settings.learning_rate)
-    loss = ClassifierLoss(student.classifier, settings, batches, known)
+    loss = ClassifierLoss(student.classifier, settings, batches, known, generated and state.memory_kind.narrow)
     if imitating:
         loss.earlier = imitating, torch.zeros(table.labels, dtype=torch.bool, device=table.device)
     return loss.objective(adam, batches, settings.classifier_effort)
