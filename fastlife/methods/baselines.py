@@ -9,7 +9,8 @@ from fastlife.state import MethodParts, State
 from fastlife.tasks.admission import Data, admit
 from fastlife.tasks.classifiers import classifier_objective
 from fastlife.tasks.planning import plan
-from fastlife.tasks.priors import refit_other_priors, review
+from fastlife.tasks.priors import refit_other_priors
+from fastlife.tasks.reviewing import review
 from fastlife.tasks.task import Task
 from fastlife.training.trainer import Trainer
 

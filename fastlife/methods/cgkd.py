@@ -18,9 +18,11 @@ from fastlife.methods.method import PHOTO_GANS, THESIS_TEACHER, Method
 from fastlife.state import State
 from fastlife.tasks.admission import admit
 from fastlife.tasks.classifiers import classifier_objective, solver_objective
+from fastlife.tasks.freezing import freeze
 from fastlife.tasks.planning import StreamPart, plan
-from fastlife.tasks.priors import freeze, refit_other_priors, review
+from fastlife.tasks.priors import refit_other_priors
 from fastlife.tasks.pruning import prune
+from fastlife.tasks.reviewing import review
 from fastlife.tasks.task import Task
 from fastlife.training.settings import TrainingSettings
 from fastlife.training.trainer import Trainer

@@ -19,8 +19,9 @@ from fastlife.students.protocol import Fit
 from fastlife.tasks.admission import admit
 from fastlife.tasks.classifiers import classifier_objective
 from fastlife.tasks.planning import plan
-from fastlife.tasks.priors import PRIOR_IMAGES, covering, refit_other_priors, review
+from fastlife.tasks.priors import PRIOR_IMAGES, covering, refit_other_priors
 from fastlife.tasks.rehearsal import Rehearsal
+from fastlife.tasks.reviewing import review
 from fastlife.tasks.task import Task
 from fastlife.training.adam import minimise
 from fastlife.training.objective import Losses, Objective

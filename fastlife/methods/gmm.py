@@ -14,10 +14,12 @@ from fastlife.students.augmentation import jitter
 from fastlife.students.classification import ClassifierSettings
 from fastlife.tasks.admission import admit
 from fastlife.tasks.classifiers import classifier_objective, solver_objective
+from fastlife.tasks.freezing import freeze
 from fastlife.tasks.planning import plan
-from fastlife.tasks.priors import freeze, refit_other_priors, review
+from fastlife.tasks.priors import refit_other_priors
 from fastlife.tasks.pruning import prune
 from fastlife.tasks.rehearsal import Rehearsal
+from fastlife.tasks.reviewing import review
 from fastlife.tasks.task import Task
 from fastlife.training.adam import Adam
 from fastlife.training.objective import Losses, Objective

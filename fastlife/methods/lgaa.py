@@ -20,8 +20,9 @@ from fastlife.students.conditional import ConditionalAutoencoder, conditional
 from fastlife.tasks.admission import admit
 from fastlife.tasks.classifiers import classifier_objective
 from fastlife.tasks.planning import plan
-from fastlife.tasks.priors import refit_other_priors, review
+from fastlife.tasks.priors import refit_other_priors
 from fastlife.tasks.rehearsal import Rehearsal
+from fastlife.tasks.reviewing import review
 from fastlife.tasks.task import Task
 from fastlife.training import draws
 from fastlife.training.adam import Adam, Trainable, minimise

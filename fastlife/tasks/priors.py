@@ -1,4 +1,4 @@
-"""After training: fitting what the expert, its echo and the student are sampled from."""
+"""Fitting the student's prior to the latents of replayed images."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -8,54 +8,16 @@ from torch import Tensor
 
 from fastlife.data.tensors import batch_size
 from fastlife.memories import Memory
-from fastlife.memories.echo import BREADTH, Echo
-from fastlife.memories.experts import ExpertSettings
-from fastlife.privacy import memorisation
-from fastlife.replay.batches import Batches
 from fastlife.replay.pools import in_batches
 from fastlife.replay.sources import Source, Stored
 from fastlife.replay.table import Batch, Table
 from fastlife.state import State, evaluating
-from fastlife.students import ConditionalAutoencoder
-from fastlife.tasks.recognising import measure_classifier, remember_features
-from fastlife.tasks.rehearsal import Rehearsal
 from fastlife.tasks.task import Task
 from fastlife.training.trainer import Log
 from fastlife.training.vae import reconstruction_error
 
 PRIOR_IMAGES, FEWEST_A_LABEL = 2048, 8
 FEWEST_KERNELS, KERNELS_IN_ALL = 256, 8192  # of one memory; and of a run, unless that leaves them fewer
-
-
-def examples(state: State, batches: Batches) -> list[Batch]:
-    """Drawn as in training, and regrouped into batches of the size that suits inference."""
-    side = state.config.size
-    images, rows = zip(*(batches() for _ in range(max(1, 2 * PRIOR_IMAGES * 32 // side // batches.size))), strict=True)
-    return list(map(Batch, torch.cat(images).split(batch_size(side)), torch.cat(rows).split(batch_size(side))))
-
-
-def fit_echo(state: State, expert: Memory, drawn: list[Batch], table: Table, breadth: float = BREADTH) -> None:
-    """A decoder that reads a condition has no echo."""
-    student, contents = state.student, expert.contents
-    if not state.config.of(ExpertSettings).echo or isinstance(student, ConditionalAutoencoder) or not expert.is_expert:
-        return
-    position_of_row = torch.zeros(len(table), dtype=torch.int64)
-    position_of_row[table.rows(torch.tensor([c.id for c in contents.clusters]))] = torch.arange(len(contents.clusters))
-    latents = torch.cat([student.encode(batch.images) for batch in drawn])
-    contents.echo = Echo(student.decoder, student.z_width).to(state.device)
-    contents.echo.fit(
-        latents, position_of_row[torch.cat([batch.rows for batch in drawn]).cpu()], contents.latents, breadth
-    )
-
-
-def freeze(state: State, expert: Memory, batches: Batches) -> None:
-    """Ends the expert's training on these batches."""
-    if batches and expert.is_expert:
-        with evaluating():
-            drawn = examples(state, batches)
-            expert.drop_pool()
-            expert.freeze(drawn, batches.table)
-            fit_echo(state, expert, drawn, batches.table)
 
 
 def covering(
@@ -113,21 +75,6 @@ def fit_priors(state: State, memories: Iterable[Memory], log: Log, real: Stored 
                 log.record.setdefault("replay_mse", {})[str(memory.contents.id)] = encoded.error
                 if not memory.replays_prior:
                     state.student.prior.fit(encoded.latents, encoded.rows, replay.table, memory.kernel_prior)
-
-
-def review(state: State, memory: Memory, rehearsal: Rehearsal, task: Task) -> None:
-    """What needs the task's images for the last time: the prior, the gap of docs/privacy.md, and the accuracy."""
-    assert rehearsal.data is not None
-    student, log = state.student, task.log
-    if state.backbone:
-        remember_features(state, task)
-    else:
-        measure_classifier(state, task, rehearsal.data.untaught)
-    fit_priors(state, [memory], log, rehearsal.data.for_generators)
-    with evaluating():
-        gap = memorisation.gap(lambda x: student.decoder(student.encode(x)), rehearsal.data.shown, state.device)
-    if gap:
-        log.record["memorisation"] = {**gap, "extra_steps": max(0, rehearsal.steps - rehearsal.usual_steps)}
 
 
 def refit_other_priors(state: State, memory: Memory, task: Task) -> None:

@@ -5,7 +5,8 @@ from fastlife.memories import Memory
 from fastlife.memories.experts import ExpertSettings
 from fastlife.state import State
 from fastlife.tasks.classifiers import solver_objective
-from fastlife.tasks.priors import encoded_replay, freeze
+from fastlife.tasks.freezing import freeze
+from fastlife.tasks.priors import encoded_replay
 from fastlife.tasks.rehearsal import Rehearsal
 from fastlife.training import distributed
 from fastlife.training.trainer import Trainer

@@ -4,8 +4,9 @@ from fastlife.errors import InputError
 from fastlife.memories import Replay
 from fastlife.state import State, evaluating
 from fastlife.tasks.classifiers import classifier_objective
+from fastlife.tasks.freezing import examples, fit_echo
 from fastlife.tasks.planning import ignore_rare_labels
-from fastlife.tasks.priors import encoded_replay, examples, fit_echo
+from fastlife.tasks.priors import encoded_replay
 from fastlife.tasks.rehearsal import Rehearsal
 from fastlife.training.trainer import Trainer
 
