@@ -24,7 +24,7 @@ def chosen_memories(state: State, expert: int | None) -> list[Memory]:
     if expert is None:
         return list(state.memories)
     if expert not in state.memories.ids:
-        raise InputError(f"there is no expert {expert}; the run has {', '.join(map(str, state.memories.ids))}")
+        raise InputError(f"there is no expert {expert}; the run's ids are {', '.join(map(str, state.memories.ids))}")
     return [state.memories[expert]]
 
 
