@@ -138,7 +138,7 @@ def prior_of(state: State) -> dict[str, Any]:
         "weight": [float(f"{w:.4g}") for w in (weights[keep] / weights.sum()).tolist()],
         "expert": table.expert[rows].tolist(),
         "label": [state.labels[index] if index >= 0 else None for index in labels],
-        "mean": pack(array(prior.mean[keep]), "i1"),
-        "factor": pack(array(prior.factor[keep]), "i1"),
-        "noise": pack(array(prior.noise[keep]), "i1"),
+        "mean": pack(array(prior.mean[keep])),
+        "factor": pack(array(prior.factor[keep])),
+        "noise": pack(array(prior.noise[keep])),
     }
