@@ -110,8 +110,7 @@ def _joined(held: Iterable[tuple[int, Tensor]]) -> tuple[Tensor, Tensor]:
 def _drawn_now(source: Source, count: int, device: torch.device) -> Stored:
     pixels, rows = [], []
     with torch.no_grad(), distributed.alone():
-        for part in torch.arange(count).split(128):
-            batch = source(len(part))
+        for batch in in_batches(source, count, 128):
             pixels.append(torch.from_numpy(to_pixels(batch.images)))
             rows.append(batch.rows)
     return Stored.of(torch.cat(pixels), torch.cat(rows), device)
