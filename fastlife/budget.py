@@ -42,7 +42,6 @@ def steps_within(
             per_step += statistics.mean(gaps) * len(times) / TRIAL_STEPS
     settings = state.config.of(TrainingSettings)
     most = max(settings.steps_for(len(images)), STUDENT_VIEWS * len(images) // settings.student_batch)
-    steps = (
-        round((seconds - 2 * trial) / (SLOWER_LATER * per_step)) + TRIAL_STEPS
-    )  # the task itself has the trial's overhead again
+    left = seconds - 2 * trial  # the task itself has the trial's overhead again
+    steps = round(left / (SLOWER_LATER * per_step)) + TRIAL_STEPS
     return distributed.agreed(max(1, min(most, steps)))
