@@ -38,8 +38,9 @@ def status(run: options.Run, as_json: options.Json = False) -> None:
         "",
         *task_table(s["tasks"]),
         *class_table(s["classes"]),
-        *[f"{s['unfinished']} is unfinished; the same learn command resumes it"] * bool(s["unfinished"]),
     ]
+    if s["unfinished"]:
+        lines.append(f"{s['unfinished']} is not finished; if it was stopped, the same learn command resumes it")
     answer(s, as_json, *lines)
 
 
