@@ -10,6 +10,7 @@ from torch import nn
 
 from fastlife.config import Config
 from fastlife.data.images import Images
+from fastlife.data.labels import reconciled
 from fastlife.errors import InputError, look_up
 from fastlife.features.extractors import BACKBONE, Extractor, Extractors, pinned
 from fastlife.growth.check import Check, RuleSettings
@@ -219,10 +220,11 @@ class State:
         return self.sources.get(images.fingerprint()) or self.sources.get(images.fingerprint(ordered=True))
 
     def label_index(self, label: Label) -> int:
-        names = [str(known) for known in self.labels]
-        if str(label) not in names:
+        """It may be spelt in any way that `learn` would take for the same label."""
+        names, (spelt,) = [str(known) for known in self.labels], reconciled(self.labels, [label])
+        if str(spelt) not in names:
             raise InputError(f"the label {label!r} has not been learnt; the run has {', '.join(names[:20]) or 'none'}")
-        return names.index(str(label))
+        return names.index(str(spelt))
 
     def require_learnt(self) -> None:
         if not self.tasks:

@@ -161,6 +161,14 @@ def test_forget_asks_first(cli, tmp_path, monkeypatch):
         assert len(fastlife.load(tmp_path).labels) == labels
 
 
+def test_a_label_is_spelt_as_freely_as_in_learn(cli, tmp_path):
+    taught(count=1).save(run := tmp_path / "run")
+    cli("sample", run, "--label", "trouser ", "-n", 1, "--files", tmp_path / "drawn")
+    assert [folder.name for folder in (tmp_path / "drawn").iterdir()] == ["Trouser"]
+    assert cli("forget", run, "--label", "TROUSER", "--yes", "--steps", 1).startswith("forgot the label Trouser;")
+    assert fastlife.load(run).labels == ["T-shirt"]
+
+
 def test_what_cannot_be_separated_is_refused_by_name():
     learner, task = tiny(), tasks()[0].sample(600)
     for name, part in ("june", task[:300]), ("july", task[300:]):

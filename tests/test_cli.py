@@ -137,6 +137,8 @@ def test_names_stay_text_in_the_csv_and_the_page(cli, tmp_path):
         (["status", "june"], "is not a fastlife run"),
         (["eval", "run", "tiny.toml"], "cannot be read as an image"),
         (["sample", "run", "--label", "cat"], r"<script>[red]x\x1b[2J"),
+        (["sample", "run", "--label", "007", "--label", "=1+1"], "takes one label"),
+        (["forget", "run", "--label", "007", "--label", "=1+1", "--yes"], "takes one label"),
         (["sample", "run", "-o", "run/run.json"], "end it with .png"),
         (["predict", "run", "june", "-o", "run/run.json"], "end it with .csv"),
         (["report", "run", "-o", "run/run.json"], "end it with .html"),

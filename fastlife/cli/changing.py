@@ -30,25 +30,28 @@ def forget(
     task: Annotated[
         list[str] | None, Option(metavar="NAME", help="A task, as status names it; repeat for more.")
     ] = None,
-    label: Annotated[str | None, Option(help="A label, in every task.")] = None,
+    labels: Annotated[list[str] | None, Option("--label", help="A label, in every task.")] = None,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
     steps: options.Retraining = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Remove a task or a label for good: from the model, the state kept for undo, the logs, and the run's report."""
+    label = options.one_label(labels)
     if bool(task) == (label is not None):
         raise InputError("give either --task or --label")
-    what = f"the task {', '.join(task)}" if task else f"the label {label}"
     with reporting_interruption(run), RunFolder(run).locked() as folder:
         from fastlife.changes.forgetting import require_tasks
 
         learner = fastlife.load(run, device=device)
         if task:
             require_tasks(learner.state, task)
+            what = f"the task {', '.join(task)}"
             images = sum(record["images"] for record in learner.tasks if record["name"] in task)
         else:
-            images = summary(folder)["classes"][learner.state.label_index(str(label))]["images"]
+            entry = summary(folder)["classes"][learner.state.label_index(str(label))]
+            label, images = str(entry["label"]), entry["images"]
+            what = f"the label {label}"
         if not yes:
             _confirm(f"Forget {what}, of {images} images, for good? This cannot be undone.")
         with progress() as show:

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from fastlife.errors import InputError
+
 Run = Annotated[Path, Argument(help="The run folder.", show_default=False)]
 SOURCE = "A folder, zip or tar of images, a .npy or .npz file, a folder of idx files, or a name such as mnist."
 Source = Annotated[str, Argument(help=SOURCE, show_default=False)]
@@ -25,3 +27,10 @@ LabelFile = Annotated[str | None, Option(metavar="FILE.csv", help="Labels by fil
 Bits = Annotated[int | None, Option(min=1, max=16, help="The depth of data that is stored in 16-bit files.")]
 SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Name the files that cannot be read, and go on.")]
 Retraining = Annotated[int | None, Option("--steps", help="Updates for each network that has to be trained again.")]
+
+
+def one_label(given: list[str] | None) -> str | None:
+    """Of a repeated option, the parser alone would keep the last value in silence."""
+    if given and len(given) > 1:
+        raise InputError("--label takes one label; run the command once for each")
+    return given[0] if given else None

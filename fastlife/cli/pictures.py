@@ -95,7 +95,7 @@ def sample(
     count: Annotated[int, Option("--count", "-n", min=1, max=10**6, help="How many images.")] = 64,
     files: Annotated[Path | None, Option(metavar="FOLDER", help="Write one file an image, in class folders.")] = None,
     expert: options.Expert = None,
-    label: Annotated[str | None, Option(help="Draw this class alone.")] = None,
+    labels: Annotated[list[str] | None, Option("--label", help="Draw this class alone.")] = None,
     teacher: options.Teacher = False,
     common: Annotated[bool, Option("--common", help="For cycle-cvae: what all classes share.")] = False,
     seed: int = 0,
@@ -103,7 +103,10 @@ def sample(
     as_json: options.Json = False,
 ) -> None:
     """Draw new images."""
+    label = options.one_label(labels)
     learner = fastlife.load(run, device=device)
+    if label is not None:
+        label = str(learner.labels[learner.state.label_index(label)])
     if files is not None and not common:
         _write_files(learner, files, count, expert, label, teacher, seed)
         answer({"folder": str(files), "count": count}, as_json, f"wrote {count} images to {files}")
