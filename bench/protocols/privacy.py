@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from bench.protocols.common import Trial, photographs
+from bench.protocols.common import Trial, data_path, photographs
 from fastlife import InputError
-from fastlife.data import Images
+from fastlife.data import Images, Reader, scenarios
 from fastlife.data.images import join
 from fastlife.snapshots import snapshot
 from fastlife_export import Runtime
@@ -94,3 +94,13 @@ def privacy_of_few_labels(trial: Trial) -> dict:
     """The same for LGAA, where the labelled photos come with about 4,000 unlabelled ones."""
     sets, fresh, others = _two_sets(trial, 200)
     return _paired(trial, trial.learner("lgaa"), sets, fresh, others)
+
+
+def privacy_of_faces(trial: Trial) -> dict:
+    """The same at 64 pixels for PACS's photos of people, beside its other photos. Faces are the easiest to draw."""
+    reader, folder = Reader(64, 3), data_path("photos/pacs/photo")
+    train, test = (reader.read(folder, True, split) for split in ("train", "test"))
+    faces = scenarios.only(join([train, test]), ["person"]).sample(10**6, trial.seed)
+    others = scenarios.only(train, sorted(set(train.labels) - {"person"}))
+    fresh = scenarios.only(test, sorted(set(others.labels)))
+    return _paired(trial, trial.learner("dts", size=64), [faces[::2], faces[1::2]], fresh, others, "person")
