@@ -25,11 +25,20 @@ def _sequence(trial: Trial, learner, pairs: list, task_known: bool = False) -> d
     return result
 
 
+def _split(trial: Trial, name: str) -> dict:
+    learner = trial.learner("dts")
+    pairs = list(zip(*map(scenarios.split, trial.data(name)), strict=True))
+    return _sequence(trial, learner, pairs, task_known=learner.config.method == "gmm")
+
+
 def split_mnist(trial: Trial) -> dict:
     """Five tasks of two digits. One classifier names all ten, with no task identity."""
-    learner = trial.learner("dts")
-    pairs = list(zip(*map(scenarios.split, trial.data("mnist")), strict=True))
-    return _sequence(trial, learner, pairs, task_known=learner.config.method == "gmm")
+    return _split(trial, "mnist")
+
+
+def split_fashion_mnist(trial: Trial) -> dict:
+    """The same for Fashion-MNIST, where classes of different tasks look alike."""
+    return _split(trial, "fashion-mnist")
 
 
 def permuted_mnist(trial: Trial) -> dict:
