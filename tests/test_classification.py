@@ -29,3 +29,14 @@ def test_beside_a_gan_they_teach_all_labels_apart_only_while_few_stray(strays, t
     loss = ClassifierLoss(lambda images: logits, ClassifierSettings(), batches, narrow=True)
     (gradient,) = torch.autograd.grad(loss(torch.rand(80, 3, 32, 32), torch.tensor([2, 3] * 40)), logits)
     assert bool((gradient[:40, :2] > 0).all()) == taught_apart
+
+
+@pytest.mark.parametrize("photographs", [True, False])
+def test_only_photographs_hold_the_old_labels_to_their_earlier_answers(photographs):
+    table, logits = taught("gmm", steps=1).state.table(), torch.randn(8, 4, requires_grad=True)
+    batches = Batches([], table, 1, within_task=WithinTask(4, torch.tensor([2, 3]), torch.tensor([0, 1])))
+    known = torch.tensor([True, True, False, False])
+    loss = ClassifierLoss(lambda images: images[:, 0, 0, :4], ClassifierSettings(), batches, known, False, photographs)
+    loss.network = lambda images: logits  # it has moved since the task began
+    (gradient,) = torch.autograd.grad(loss(torch.rand(8, 3, 32, 32), torch.tensor([2, 3] * 4)), logits)
+    assert bool(gradient[:4, :2].any()) == photographs

@@ -21,7 +21,6 @@ from fastlife.training.objective import Losses, Objective
 SHARPER = 1.6  # smoothed targets make a network unsure, so its logits are this much larger than those that they train
 PLENTY = 1000  # images of a label, which need no margin
 WIDEST_MARGIN, LONG_RUN = 4.0, 1000  # logits; updates
-WIDER_JITTER = 1.7  # scales `augment` for a narrow generator's images
 FEW_STRAYS, REAL_WEIGHT = 0.05, 0.1  # see `_across_tasks_if_alike`
 
 
@@ -62,6 +61,7 @@ class ClassifierLoss:
         batches: Batches,
         known: Tensor | None = None,
         narrow: bool = False,
+        photographs: bool = False,
     ) -> None:
         """`known` [labels] marks those that the network has learnt.
 
@@ -69,7 +69,7 @@ class ClassifierLoss:
         """
         table = batches.table
         self.network, self.settings, self.within_task = network, settings, batches.within_task
-        self.narrow, self.augment = narrow, settings.augment * (WIDER_JITTER if narrow else 1)
+        self.narrow, self.photographs = narrow, photographs
         self.margins = margins(table.label_counts(), batches.steps).to(table.device)
         self.earlier: tuple[Function, Tensor] | None = None
         if settings.distil and known is not None and known.any():
@@ -81,26 +81,31 @@ class ClassifierLoss:
 
     def __call__(self, images: Tensor, label: Tensor, replayed: int = 0) -> Tensor:
         """The last `replayed` images are replayed ones."""
-        images = jitter(images, self.augment)
+        images = jitter(images, self.settings.augment)
         logits = self._logits(self.network, images)
         if not self.within_task:
             return self._across_tasks(images, logits, label, replayed)
         count = self.within_task.images // distributed.world()
-        within = self._within_task(images[:count], logits[:count], label[:count], self.within_task)
+        within = self._within_task(logits[:count], label[:count], self.within_task)
         if self.narrow:
             within = within + self._across_tasks_if_alike(logits[:count], label[:count], self.within_task)
+        if self.photographs and self.earlier:
+            within = within + self._as_before(self.earlier[0], images[:count], logits[:count], self.within_task)
         across = self._across_tasks(images[count:], logits[count:], label[count:], replayed)
         return across.lerp(within, count / len(images))
 
-    def _within_task(self, images: Tensor, logits: Tensor, label: Tensor, task: WithinTask) -> Tensor:
-        """Among the other labels, the classifier keeps its earlier answers (Li and Hoiem, 2016)."""
+    def _within_task(self, logits: Tensor, label: Tensor, task: WithinTask) -> Tensor:
         target = one_hot(label, logits.shape[1])[:, task.labels]
-        loss = F.cross_entropy(logits.index_select(1, task.labels), target, label_smoothing=self.settings.smoothing)
-        if self.earlier:
-            with torch.no_grad():
-                answers = self._logits(self.earlier[0], images)[:, task.other_labels].softmax(1)
-            loss = loss + F.cross_entropy(logits.index_select(1, task.other_labels), answers)
-        return loss
+        return F.cross_entropy(logits.index_select(1, task.labels), target, label_smoothing=self.settings.smoothing)
+
+    def _as_before(self, earlier: Function, images: Tensor, logits: Tensor, task: WithinTask) -> Tensor:
+        """Among the other labels, the classifier keeps its earlier answers (Li and Hoiem, 2016).
+
+        That makes up for the poor replay of photographs. Simpler images would be drawn to the old labels by it.
+        """
+        with torch.no_grad():
+            answers = self._logits(earlier, images)[:, task.other_labels].softmax(1)
+        return F.cross_entropy(logits.index_select(1, task.other_labels), answers)
 
     def _across_tasks_if_alike(self, logits: Tensor, label: Tensor, task: WithinTask) -> Tensor:
         """Real images also teach their labels apart from the others, but only while few stray to those.

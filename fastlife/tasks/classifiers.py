@@ -5,6 +5,7 @@ import torch
 from fastlife.memories import Memory
 from fastlife.nn.network import Function
 from fastlife.state import State
+from fastlife.students.autoencoder import AutoencoderSettings
 from fastlife.students.classification import ClassifierLoss, ClassifierSettings
 from fastlife.tasks.rehearsal import Rehearsal
 from fastlife.training.adam import Adam, Trainable
@@ -44,7 +45,8 @@ def classifier_objective(
     settings = state.config.of(ClassifierSettings)
     assert isinstance(student, Trainable)
     adam = Adam(student, "classifier", [student.classifier], rehearsal.settings.learning_rate)
-    loss = ClassifierLoss(student.classifier, settings, batches, known, generated and state.memory_kind.narrow)
+    narrow, photographs = generated and state.memory_kind.narrow, state.config.of(AutoencoderSettings).for_photographs
+    loss = ClassifierLoss(student.classifier, settings, batches, known, narrow, photographs)
     if imitating:
         loss.earlier = imitating, torch.zeros(table.labels, dtype=torch.bool, device=table.device)
     return loss.objective(adam, batches, settings.classifier_effort)
