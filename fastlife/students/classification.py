@@ -65,7 +65,7 @@ class ClassifierLoss:
     ) -> None:
         """`known` [labels] marks those that the network has learnt.
 
-        With `narrow`, the task's images are replaced by generated ones that vary in too few ways.
+        `narrow` says that generated images, where they replace the task's, vary in too few ways.
         """
         table = batches.table
         self.network, self.settings, self.within_task = network, settings, batches.within_task

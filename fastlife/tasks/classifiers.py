@@ -45,7 +45,8 @@ def classifier_objective(
     settings = state.config.of(ClassifierSettings)
     assert isinstance(student, Trainable)
     adam = Adam(student, "classifier", [student.classifier], rehearsal.settings.learning_rate)
-    narrow, photographs = generated and state.memory_kind.narrow, state.config.of(AutoencoderSettings).for_photographs
+    narrow = state.memory_kind.narrow
+    photographs = state.config.of(AutoencoderSettings).for_photographs
     loss = ClassifierLoss(student.classifier, settings, batches, known, narrow, photographs)
     if imitating:
         loss.earlier = imitating, torch.zeros(table.labels, dtype=torch.bool, device=table.device)
