@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from fastlife.budget import steps_within
+from fastlife.budget import fit_into
 from fastlife.data.images import Images
 from fastlife.data.labels import reconciled
 from fastlife.errors import InputError
@@ -33,6 +33,7 @@ class Request:
     journal: Journal = field(default_factory=Journal)
     report_every: int = 25
     minutes: float | None = None  # for each task, in place of `steps`
+    seconds_per_step: dict[str, float] = field(default_factory=dict)  # what the minutes allow each job
 
     def __post_init__(self) -> None:
         if self.steps is not None and not (isinstance(self.steps, int) and 1 <= self.steps <= 10**7):
@@ -45,7 +46,8 @@ class Request:
 
     def trainer(self, state: State, log: Log) -> Trainer:
         key = (state.config.seed, state.revision)
-        return Trainer(state.config.of(TrainingSettings), state.device, key, log, self.journal, self.report_every)
+        settings = state.config.of(TrainingSettings)
+        return Trainer(settings, state.device, key, log, self.journal, self.report_every, self.seconds_per_step)
 
 
 def require_same_images(images: Images) -> None:
@@ -86,7 +88,8 @@ def with_steps(state: State, images: Images, request: Request) -> Request:
     def trial(twin: State, some: Images, steps: int, callback: Callback) -> Record:
         return learn_task(twin, some, Request(steps, request.withhold, [callback], report_every=1))
 
-    return dataclasses.replace(request, steps=steps_within(60 * request.minutes, state, images, trial), minutes=None)
+    budget = fit_into(60 * request.minutes, state, images, trial)
+    return dataclasses.replace(request, steps=budget.steps, seconds_per_step=budget.seconds_per_step, minutes=None)
 
 
 def learn_task(state: State, images: Images, request: Request) -> Record:

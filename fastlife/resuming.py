@@ -218,8 +218,9 @@ def learn_into(
     for number in range(pending["task"], len(tasks)):
         own = dataclasses.replace(request, journal=journal)
         if own.minutes is not None:  # the steps are kept, so that a resumed task has the same
-            journal.pending["steps"] = journal.pending.get("steps") or with_steps(state, tasks[number], own).steps
-            own = dataclasses.replace(own, steps=journal.pending["steps"], minutes=None)
+            kept = journal.pending.get("steps")
+            own = dataclasses.replace(own, steps=kept, minutes=None) if kept else with_steps(state, tasks[number], own)
+            journal.pending["steps"] = own.steps
         learn_task(state, tasks[number], own)
         following = number + 1
         journal.save(

@@ -16,6 +16,7 @@ import fastlife
 from fastlife import budget
 from fastlife.data import Reader, scenarios
 from fastlife.evaluation import evaluate
+from fastlife.training import loop
 from fastlife_export import Runtime
 from helpers import GROUPS, TINY, recogniser, tasks, taught, tiny
 
@@ -71,13 +72,37 @@ def test_eval_says_why_it_has_no_accuracy(cli, tmp_path):
 def test_minutes_become_steps(monkeypatch):
     ticks = iter(range(10**6))  # each reading of this clock takes a second: two jobs cost two seconds a step
     monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
-    assert tiny().learn(tasks()[0], True, minutes=2)["steps"] == pytest.approx((120 - 2 * 25) / (2 * 1.12) + 12, abs=1)
+    assert tiny().learn(tasks()[0], True, minutes=2)["steps"] == pytest.approx((120 - 2 * 25) / 2 + 12, abs=1)
 
 
 def test_minutes_count_the_time_that_pools_take(monkeypatch):
     monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=lambda: 0))
     record = {"seconds": {"pools": 2.0 * budget.TRIAL_STEPS}}
-    assert budget.steps_within(100, tiny().state, tasks()[0], lambda *_: record) == 45 + budget.TRIAL_STEPS
+    assert budget.fit_into(100, tiny().state, tasks()[0], lambda *_: record).steps == 50 + budget.TRIAL_STEPS
+
+
+@pytest.mark.parametrize(("minutes", "time_to_spare"), [(5, False), (5000, True)])
+def test_minutes_hold_when_the_machine_slows_down(monkeypatch, cli, tmp_path, minutes, time_to_spare):
+    """A step takes a second in the trial, and half as long again after it."""
+    clock, run_step = SimpleNamespace(now=0.0, steps=0, planned=0), loop.Job.__call__
+
+    def timed_step(job, number):
+        in_trial = job.steps == budget.TRIAL_STEPS
+        clock.now += 1 if in_trial else 1.5
+        clock.steps, clock.planned = clock.steps + (not in_trial), job.steps
+        return run_step(job, number) if in_trial or number == 0 else {"loss": torch.zeros(())}
+
+    monkeypatch.setattr(loop.Job, "__call__", timed_step)
+    for module in budget, loop:
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    tiny().save(tmp_path / "run")
+    np.save(tmp_path / "task.npy", tasks()[0].pixels)
+    cli("learn", tmp_path / "run", tmp_path / "task.npy", "--minutes", minutes)
+    if time_to_spare:
+        assert clock.steps == clock.planned
+    else:
+        assert clock.now == pytest.approx(60 * minutes, rel=0.04)
+        assert clock.steps == pytest.approx(clock.planned / 1.5, rel=0.04)
 
 
 def test_samples_as_a_data_set(cli, tmp_path):

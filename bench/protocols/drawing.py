@@ -49,7 +49,7 @@ def _minutes_to_learn(trial: Trial, learner, tasks: list[Images]) -> float:
 
 def _in_turn(trial: Trial, learner, tasks: list[Images], test: Images, name: str) -> dict:
     result = {"training_minutes": _minutes_to_learn(trial, learner, tasks)}
-    result["updates"] = [task["steps"] for task in learner.tasks]
+    result["updates"] = [task["steps"] for task in learner.tasks]  # as planned; --minutes may leave some out
     result["real"] = _judged(trial, join(tasks).sample(SAMPLES), test)
     return result | {drawer: _drawn(trial, learner, drawer, test, name) for drawer in DRAWERS}
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -93,15 +94,27 @@ class Journal:
         """The learner is whole again, `position` images into a stream."""
 
 
-def train(job: Job, journal: Journal, report_every: int) -> Iterator[tuple[int, dict[str, float]]]:
-    """Runs the job's steps, and now and then yields how many are done and their last losses."""
-    for done in range(journal.resume(job) + 1, job.steps + 1):
+def train(
+    job: Job, journal: Journal, report_every: int, seconds_per_step: float | None = None
+) -> Iterator[tuple[int, dict[str, float]]]:
+    """Runs the job's steps, and now and then yields how many are done and their last losses.
+
+    While it is behind `seconds_per_step`, it leaves out every other step. The schedule still runs to its end.
+    """
+    resumed = journal.resume(job)
+    start, behind = time.perf_counter(), False
+    for done in range(resumed + 1, job.steps + 1):
+        reports = done % report_every == 0 or done == job.steps
+        if behind and done % 2 and not reports:
+            continue
         losses = job(done - 1)
-        if done % report_every == 0 or done == job.steps:
+        if reports:
             values = dict(zip(losses, distributed.average(torch.stack(list(losses.values()))).tolist(), strict=True))
             if not all(map(math.isfinite, values.values())):
                 raise diverged(done)
             yield done, values
+            if seconds_per_step is not None:
+                behind = distributed.agreed(time.perf_counter() - start > seconds_per_step * (done - resumed))
         journal.checkpoint(job, done)
 
 

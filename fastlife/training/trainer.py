@@ -52,6 +52,7 @@ class Trainer:
     log: Log
     journal: Journal = field(default_factory=Journal)
     report_every: int = 25
+    seconds_per_step: dict[str, float] = field(default_factory=dict)  # for the jobs that must keep to a time
 
     def fit_teacher_and_student(
         self, teacher: Objective | None, *others: Objective | None, schedule: str = "decay"
@@ -78,7 +79,7 @@ class Trainer:
         draws.reseed(self.device, key)  # so that what follows is the same after a resumed job
 
     def run(self, name: str, job: Job) -> None:
-        for step, losses in train(job, self.journal, self.report_every):
+        for step, losses in train(job, self.journal, self.report_every, self.seconds_per_step.get(name)):
             self.log.emit("step", name=self.log.record["name"], job=name, step=step, steps=job.steps, losses=losses)
         for optimiser in job.optimisers:
             if not optimiser.weights.isfinite().all():
