@@ -13,6 +13,7 @@ from fastlife.data import Images, Reader, scenarios
 from fastlife.data.images import join
 from fastlife.evaluation import interpolation_error
 from fastlife.features import extractors
+from fastlife.training.settings import TrainingSettings
 
 
 def _mse(learner, images: Images, output: torch.Tensor) -> float:
@@ -44,7 +45,8 @@ def domains(trial: Trial) -> dict:
     trains, tests = zip(*trial.four(), strict=True)
     start, learner = time.perf_counter(), trial.learner("dts")
     if learner.config.method == "joint":  # all together from the start, with as many updates as the sequence gets
-        learner.learn(join(trains), steps=sum(trial.steps or learner.config.steps_for(len(train)) for train in trains))
+        training = learner.config.of(TrainingSettings)
+        learner.learn(join(trains), steps=sum(trial.steps or training.steps_for(len(train)) for train in trains))
     else:
         for train in trains:
             learner.learn(train, steps=trial.steps)
