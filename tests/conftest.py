@@ -43,6 +43,14 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def few_examples(monkeypatch):
+    """Priors, echoes and replay come from few examples, which saves time in tests that do not judge samples."""
+    monkeypatch.setattr("fastlife.tasks.priors.PRIOR_IMAGES", 256)
+    monkeypatch.setattr("fastlife.tasks.freezing.EXAMPLES", 256)
+    monkeypatch.setattr("fastlife.memories.frozen_decoder.LATENTS", 4096)
+
+
 @pytest.fixture(
     params=[
         pytest.param(("reference", "cpu"), id="reference"),

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 from fastlife.training.trainer import Trainer
 from helpers import METHODS, python, tasks, taught
 
+pytestmark = pytest.mark.usefixtures("few_examples")
+
 # These wait for the device, or copy from the host.
 WAITING = ("_local_scalar_dense", "item", "nonzero", "unique", "masked_select", "is_nonzero", "equal", "bincount")
 

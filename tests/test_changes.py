@@ -134,6 +134,7 @@ def test_a_forgotten_label_leaves_its_expert_and_its_signature(tmp_path):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.usefixtures("few_examples")
 def test_nothing_of_it_stays_in_the_folder(cli, method, tmp_path):
     run, options = tmp_path / "run", [word for item in TINY.items() for word in ("--set", "{}={}".format(*item))]
     for name, task in zip(("june", "july"), tasks(), strict=False):

@@ -15,6 +15,8 @@ from fastlife.replay.sources import Pixels
 from fastlife.training import distributed, graphs, loop, trainer
 from helpers import METHODS, tasks, taught
 
+pytestmark = pytest.mark.usefixtures("few_examples")
+
 ON_GPU = SimpleNamespace(is_cuda=True, is_cpu=False, device="cuda:0", dtype=torch.float32)
 GPUS = {  # compute capability, ROCm's version, whether Triton is installed; why the kernels cannot run
     "H100": ((9, 0), None, True, None),

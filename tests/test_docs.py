@@ -16,6 +16,8 @@ from fastlife.methods import METHODS
 from fastlife.settings import declarations, usual_settings
 from helpers import TINY, tasks, taught
 
+pytestmark = pytest.mark.usefixtures("few_examples")
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

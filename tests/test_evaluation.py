@@ -12,6 +12,8 @@ from fastlife.evaluation.metrics import ssim
 from fastlife.features.extractors import pooled
 from helpers import python, tasks, taught, tiny
 
+pytestmark = pytest.mark.usefixtures("few_examples")
+
 
 def test_metrics_match_scikit_image():
     learner, test = taught(steps=30), tasks("test")[0][:40]

@@ -13,6 +13,8 @@ from fastlife.deploy import graph, layers
 from fastlife_export import Runtime
 from helpers import METHODS, python, tasks, taught, tiny
 
+pytestmark = pytest.mark.usefixtures("few_examples")
+
 PAPER = {"preset": "paper", "features": "pixels", "check_images": 16, "width": 2, "student_width": 2}
 CASES = [(method, settings) for method in METHODS for settings in ({}, PAPER)]
 CASES += [("dts", {"size": 64, "channels": 1, "labels": False}), ("gmm", {"size": 128}), ("reservoir", {})]

@@ -20,6 +20,8 @@ from fastlife.training import loop
 from fastlife_export import Runtime
 from helpers import GROUPS, TINY, recogniser, tasks, taught, tiny
 
+pytestmark = pytest.mark.usefixtures("few_examples")
+
 OPTIONS = [word for item in TINY.items() for word in ("--set", "{}={}".format(*item))]
 
 

@@ -97,6 +97,7 @@ def test_withheld_classes_are_not_replayed_and_the_common_content_has_no_class(m
 
 
 @pytest.mark.parametrize(("floor", "weight"), [(0.0, 2), (0.5, 1)])
+@pytest.mark.usefixtures("few_examples")
 def test_two_old_tasks_weigh_twice_the_new_one_unless_its_share_has_a_floor(monkeypatch, floor, weight):
     learner = taught("cycle-cvae", steps=1, min_new_share=floor, cycle_weight=0.0, distil=0.0)
     gradients, fit = [], learner.state.student.elbo
@@ -145,6 +146,7 @@ def test_translation_keeps_the_first_tasks_outputs():
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("preset", ["default", "paper"])
+@pytest.mark.usefixtures("few_examples")
 def test_one_seed_fixes_everything_and_a_saved_run_goes_on_alike(method, preset, tmp_path):
     settings = {"preset": preset, "features": "pixels", "check_images": 32, "width": 2, "student_width": 2}
     state = torch.get_rng_state()
@@ -157,10 +159,12 @@ def test_one_seed_fixes_everything_and_a_saved_run_goes_on_alike(method, preset,
     assert same_weights(unbroken, resumed)
 
 
+@pytest.mark.usefixtures("few_examples")
 def test_another_seed_gives_other_weights():
     assert not same_weights(taught(count=1, seed=1), taught(count=1, seed=2))
 
 
+@pytest.mark.usefixtures("few_examples")
 def test_training_on_the_kernels_follows_the_reference():
     weights = []
     for backend in ("cpp", "reference"):
@@ -172,6 +176,7 @@ def test_training_on_the_kernels_follows_the_reference():
 
 
 @pytest.mark.parametrize(("size", "channels"), [(32, 1), (64, 3), (128, 1)])
+@pytest.mark.usefixtures("few_examples")
 def test_sizes(size, channels):
     learner, images = taught(size=size, channels=channels, steps=2, count=1), tasks("test")[0].pixels[:5]
     z = learner.encode(images)
@@ -223,6 +228,7 @@ def test_adam_is_torchs_and_its_state_survives_growth(where):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.usefixtures("few_examples")
 def test_four_identical_images_in_batches_of_four(method):
     learner = tiny(method, batch=4, student_batch=4)
     for value in (0, 255, 0):
@@ -338,6 +344,7 @@ def test_samples_without_a_seed_follow_torchs_state():
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.usefixtures("few_examples")
 def test_withholding_lasts_until_the_label_comes_again(method, tmp_path):
     def replayed(learner):
         replay = learner.state.replay()

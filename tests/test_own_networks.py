@@ -15,6 +15,8 @@ from fastlife.students import STUDENTS, Autoencoder
 from fastlife_export import Runtime
 from helpers import METHODS, same_weights, tasks, taught, tiny
 
+pytestmark = pytest.mark.usefixtures("few_examples")
+
 
 class Features(nn.Module):
     """Batch norm, a residual link, attention, dropout, and `view`."""

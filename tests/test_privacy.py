@@ -112,6 +112,7 @@ def test_patchworks_have_a_groups_mean_and_about_its_variance():
 
 
 @pytest.mark.parametrize("method", [*METHODS, "reservoir"])
+@pytest.mark.usefixtures("few_examples")
 def test_a_class_of_one_leaves_no_trace_outside_the_classifier(method):
     found = []
     for single in photos()[398:399], photos()[399:]:
@@ -160,6 +161,7 @@ def test_learn_records_the_gap_and_says_what_extra_updates_cost(cli, tmp_path):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("sizes", [[2] * 300, [1, 900], [800] + [10] * 20], ids=["pairs", "one", "tens"])
+@pytest.mark.usefixtures("few_examples")
 def test_every_label_can_be_sampled(tmp_path, method, sizes):
     labels, learner = np.repeat(np.arange(len(sizes)), sizes), tiny(method)
     learner.learn(tasks()[0][: len(labels)], labels, 2)

@@ -14,6 +14,8 @@ from fastlife.runs import RunFolder, folder
 from fastlife.training import logs
 from helpers import TINY, same_weights, tasks
 
+pytestmark = pytest.mark.usefixtures("few_examples")
+
 
 @pytest.fixture(autouse=True)
 def _sources(tmp_path, monkeypatch):

@@ -71,6 +71,7 @@ def test_real_kills_end_in_the_weights_of_an_unbroken_run(tmp_path, sources, met
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.usefixtures("few_examples")
 def test_a_full_disk_at_any_write_loses_nothing(tmp_path, monkeypatch, method):
     work = [task[:300] for task in tasks()]
     work = [join(work)] if method == "cgkd" else work
@@ -190,6 +191,7 @@ def fixture_of(version, name, tmp_path):
 
 
 @pytest.mark.parametrize(("version", "name"), [*itertools.product([1, 2, 3], METHODS), (3, "photographs")])
+@pytest.mark.usefixtures("few_examples")
 def test_every_format_opens_whole_and_goes_on(tmp_path, version, name):
     expected, options = fixture_of(version, name, tmp_path)
     learner = fastlife.load(tmp_path / "run", **options)
